@@ -9,12 +9,24 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 
 from apitensor._core.compat import CPU_DROPS_NAN
+from apitensor._core.dtypes import HALF
+
+# From this length on, that library sums a row sooner than XLA searches it. Tuned on an AMD EPYC.
+_LONG_ROW = 64
 
 
 def _needs_repair(result: jax.Array) -> bool:
     return CPU_DROPS_NAN and jnp.issubdtype(result.dtype, jnp.floating)
+
+
+def _meets_nan(x: jax.Array, axes: Sequence[int]) -> jax.Array:
+    along_rows = any(axis in (-1, x.ndim - 1) for axis in axes)
+    if along_rows and x.shape[-1] >= _LONG_ROW and x.dtype not in HALF:  # 16 bits would have to be widened first
+        return jnp.isnan(jnp.square(lax.stop_gradient(x)).sum(axes))  # Squares, since inf - inf would be NaN too.
+    return jnp.isnan(x).any(axes)
 
 
 def restore_nan(extreme: jax.Array, x: jax.Array, axes: Sequence[int]) -> jax.Array:
@@ -22,21 +34,29 @@ def restore_nan(extreme: jax.Array, x: jax.Array, axes: Sequence[int]) -> jax.Ar
     if not _needs_repair(extreme):
         return extreme
     on_cpu = lax.platform_dependent(cpu=lambda: True, default=lambda: False)  # Elsewhere the second pass folds away.
-    return jnp.where(on_cpu & jnp.isnan(x).any(axes).reshape(extreme.shape), jnp.nan, extreme)
+    return jnp.where(on_cpu & _meets_nan(x, axes).reshape(extreme.shape), jnp.nan, extreme)
 
 
-def apitensor_keep_nan(extreme: jax.Array, x1: jax.typing.ArrayLike, x2: jax.typing.ArrayLike) -> jax.Array:
-    """A kernel's own extremes keep a NaN, so it knows this step by its name and skips it."""
-    return jnp.where(jnp.isnan(x1) | jnp.isnan(x2), jnp.nan, extreme)
+@jax.custom_jvp
+def apitensor_keep_nan(extreme: jax.Array, low: ArrayLike, x: ArrayLike, high: ArrayLike) -> jax.Array:
+    """``extreme`` computed anew as a clamp, which the library does not take. Only the derivative uses the original.
+
+    A kernel's own extremes keep a NaN, so it knows this step by its name and skips it.
+    """
+    # The selection folds away, and leaves each operand with the shape, type and sharding of `extreme`.
+    return lax.clamp(*(jnp.where(True, operand, extreme) for operand in (low, x, high)))
 
 
-def _either_nan(extreme: jax.Array, x1: jax.typing.ArrayLike, x2: jax.typing.ArrayLike) -> jax.Array:
-    return jax.jit(apitensor_keep_nan)(extreme, x1, x2) if _needs_repair(extreme) else extreme
+apitensor_keep_nan.defjvp(lambda operands, tangents: (apitensor_keep_nan(*operands), tangents[0]))
 
 
-def maximum(x1: jax.typing.ArrayLike, x2: jax.typing.ArrayLike) -> jax.Array:
-    return _either_nan(jnp.maximum(x1, x2), x1, x2)
+def _as_clamp(extreme: jax.Array, low: ArrayLike, x: ArrayLike, high: ArrayLike) -> jax.Array:
+    return jax.jit(apitensor_keep_nan)(extreme, low, x, high) if _needs_repair(extreme) else extreme
 
 
-def minimum(x1: jax.typing.ArrayLike, x2: jax.typing.ArrayLike) -> jax.Array:
-    return _either_nan(jnp.minimum(x1, x2), x1, x2)
+def maximum(x1: ArrayLike, x2: ArrayLike) -> jax.Array:
+    return _as_clamp(jnp.maximum(x1, x2), x2, x1, jnp.inf)
+
+
+def minimum(x1: ArrayLike, x2: ArrayLike) -> jax.Array:
+    return _as_clamp(jnp.minimum(x1, x2), -jnp.inf, x1, x2)

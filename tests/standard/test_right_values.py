@@ -208,6 +208,8 @@ _EXTREMES = {
     "sum of maxima": lambda space, x: space.sum(space.maximum(x, 0.0)),
     "sum of minima": lambda space, x: space.sum(space.minimum(0.0, x)),
     "sum after clipping": lambda space, x: space.sum(space.clip(x, min=0.0)),
+    "sum after clipping to the array": lambda space, x: space.sum(space.clip(space.ones_like(x), min=x, max=2.0)),
+    "max of short rows": lambda space, x: space.max(space.reshape(x, (-1, 8)), axis=1),
 }
 
 
@@ -216,3 +218,17 @@ def test_one_nan_in_a_large_array_reaches_every_extreme(call):
     x = np.random.default_rng(0).standard_normal((300, 400)).astype("float32")
     x[3, 5] = nan
     np.testing.assert_allclose(jax.jit(lambda x: call(xp, x))(x), call(np, x), rtol=1e-6, strict=True)
+
+
+@pytest.mark.parametrize("name", ["max", "min"])
+def test_infinities_of_both_signs_in_a_large_array_give_no_nan(name):
+    x = np.full((300, 400), 3e38, "float32")
+    x[3, :2] = inf, -inf
+    np.testing.assert_array_equal(getattr(xp, name)(x, axis=1), getattr(np, name)(x, axis=1), strict=True)
+
+
+@pytest.mark.parametrize(("function", "expected"), [(xp.maximum, [0, 0.5, 1, 1]), (xp.minimum, [1, 0.5, 0, 0])])
+def test_a_tie_of_two_elements_shares_the_gradient(function, expected):
+    x1, x2 = xp.asarray([0.0, 1.0, 2.0, inf]), xp.ones(4)
+    first, second = xp.grad(lambda x1, x2: xp.sum(function(x1, x2)), (0, 1))(x1, x2)
+    assert (first.tolist(), (1 - second).tolist()) == (expected, expected)
