@@ -38,25 +38,27 @@ def restore_nan(extreme: jax.Array, x: jax.Array, axes: Sequence[int]) -> jax.Ar
 
 
 @jax.custom_jvp
-def apitensor_keep_nan(extreme: jax.Array, low: ArrayLike, x: ArrayLike, high: ArrayLike) -> jax.Array:
-    """``extreme`` computed anew as a clamp, which the library does not take. Only the derivative uses the original.
-
-    A kernel's own extremes keep a NaN, so it knows this step by its name and skips it.
-    """
+def _clamp(extreme: jax.Array, low: ArrayLike, x: ArrayLike, high: ArrayLike) -> jax.Array:
+    """``extreme`` computed anew as a clamp, which that library does not take. Only the derivative uses the original."""
     # The selection folds away, and leaves each operand with the shape, type and sharding of `extreme`.
     return lax.clamp(*(jnp.where(True, operand, extreme) for operand in (low, x, high)))
 
 
-apitensor_keep_nan.defjvp(lambda operands, tangents: (apitensor_keep_nan(*operands), tangents[0]))
+_clamp.defjvp(lambda operands, tangents: (_clamp(*operands), tangents[0]))
 
 
-def _as_clamp(extreme: jax.Array, low: ArrayLike, x: ArrayLike, high: ArrayLike) -> jax.Array:
+def apitensor_keep_nan(extreme: jax.Array, low: ArrayLike, x: ArrayLike, high: ArrayLike) -> jax.Array:
+    """A kernel's own extremes keep a NaN, so it knows this step by its name and skips it."""
+    return _clamp(extreme, low, x, high)
+
+
+def _repaired(extreme: jax.Array, low: ArrayLike, x: ArrayLike, high: ArrayLike) -> jax.Array:
     return jax.jit(apitensor_keep_nan)(extreme, low, x, high) if _needs_repair(extreme) else extreme
 
 
 def maximum(x1: ArrayLike, x2: ArrayLike) -> jax.Array:
-    return _as_clamp(jnp.maximum(x1, x2), x2, x1, jnp.inf)
+    return _repaired(jnp.maximum(x1, x2), x2, x1, jnp.inf)
 
 
 def minimum(x1: ArrayLike, x2: ArrayLike) -> jax.Array:
-    return _as_clamp(jnp.minimum(x1, x2), -jnp.inf, x1, x2)
+    return _repaired(jnp.minimum(x1, x2), -jnp.inf, x1, x2)
