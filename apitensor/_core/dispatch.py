@@ -10,7 +10,7 @@ from jax.core import Tracer
 
 from apitensor._core.array import Array, wrap
 from apitensor._core.boundary import ArrayLike
-from apitensor._core.dtypes import SCALAR_RANKS, WIDE, DType, Scalar, common_dtype, rank_of, scalar_as
+from apitensor._core.dtypes import NARROW, SCALAR_RANKS, WIDE, DType, Scalar, common_dtype, rank_of, scalar_as
 from apitensor._core.execution import Formula, call_wide, compiled, name_of
 
 Operand: TypeAlias = ArrayLike | Scalar
@@ -39,6 +39,8 @@ def peek_array(function: str, x: Any) -> Any:
     """Like `peek`, with a Python number as a 0-d array of its default dtype."""
     if type(x) is Array:
         return x._value
+    if type(x) is np.ndarray and x.dtype in NARROW:
+        return x
     value = peek(function, x)
     return scalar_as(function, value, common_dtype(value)) if type(value) in SCALAR_RANKS else value
 

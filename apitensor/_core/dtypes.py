@@ -46,6 +46,7 @@ KINDS: dict[str, tuple[DType, ...]] = {
     "complex floating": COMPLEX_FLOATING,
     "numeric": SIGNED + UNSIGNED + REAL_FLOATING + COMPLEX_FLOATING,
 }
+NARROW = frozenset({bool_, *KINDS["numeric"]}) - WIDE
 
 # A value of one rank can be held by any higher rank, and by no lower one.
 BOOLEAN, INTEGER, REAL, COMPLEX = range(4)
@@ -147,7 +148,8 @@ def common_dtype(*operands: Any) -> DType:
 
 
 @functools.cache
-def _exact_range(dtype: DType) -> tuple[float, float]:
+def exact_range(dtype: DType) -> tuple[float, float]:
+    """The least and the greatest number that `dtype` takes without overflow."""
     if rank_of(dtype) == BOOLEAN:
         return -math.inf, math.inf
     if rank_of(dtype) == INTEGER:
@@ -157,14 +159,14 @@ def _exact_range(dtype: DType) -> tuple[float, float]:
 
 def check_fits(function: str, value: float, dtype: DType) -> None:
     """Raise if the integer dtype cannot hold `value`."""
-    low, high = _exact_range(dtype)
+    low, high = exact_range(dtype)
     if not low <= value <= high:
         raise OverflowError(f"{function}: {value} does not fit {dtype}, which holds {low} to {high}; use a wider dtype")
 
 
 def scalar_as(function: str, value: Any, dtype: DType) -> np.ndarray:
     """A Python number as a 0-d host array. An integer dtype must hold it; a float rounds, to infinity if need be."""
-    low, high = _exact_range(dtype)
+    low, high = exact_range(dtype)
     if not isinstance(value, complex) and low <= value <= high:
         return np.asarray(float(value) if dtype is bfloat16 else value, dtype)
     if rank_of(dtype) == INTEGER:

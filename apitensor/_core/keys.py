@@ -48,7 +48,7 @@ class Selection(NamedTuple):
 
 def position_dtype(shape: tuple[int, ...]) -> DType:
     """The narrowest dtype that XLA can address `shape` with."""
-    return int32 if max(shape, default=0) < 2**31 else int64
+    return int64 if shape and max(shape) >= 2**31 else int32
 
 
 def as_entry(entry: Any) -> Any:
@@ -83,16 +83,24 @@ def check_mask(mask: Any, shape: tuple[int, ...], axis: int) -> None:
         raise IndexError(f"a mask of shape {mask.shape} cannot index axes of shape {covered}; the two must be equal")
 
 
+def _out_of_range(position: int, size: int, axis: int) -> IndexError:
+    return IndexError(f"index {position} is out of range for axis {axis}, which has size {size}")
+
+
 def check_position(position: int, size: int, axis: int) -> None:
     """Raise unless `position` is on an axis of `size`, counted from either end."""
     if not -size <= position < size:
-        raise IndexError(f"index {position} is out of range for axis {axis}, which has size {size}")
+        raise _out_of_range(position, size, axis)
 
 
-def _check_extremes(positions: Any, size: int, axis: int) -> None:
-    few = positions.size <= _FEW_POSITIONS
-    for position in positions.ravel().tolist() if few else (int(positions.min()), int(positions.max())):
-        check_position(position, size, axis)
+def _check_on_host(positions: np.ndarray, size: int, axis: int) -> None:
+    if positions.size <= _FEW_POSITIONS:
+        suspects = positions.ravel().tolist()
+    else:  # `min` and `max` take four times as long to start
+        suspects = [positions.item(positions.argmin()), positions.item(positions.argmax())]
+    for position in suspects:
+        if not -size <= position < size:
+            raise _out_of_range(position, size, axis)
 
 
 def checked_positions(positions: Any, size: int, axis: int, dtype: DType) -> Any:
@@ -106,10 +114,11 @@ def checked_positions(positions: Any, size: int, axis: int, dtype: DType) -> Any
             return jax.lax.clamp(low, positions, high).astype(dtype)
     if positions.size > _HOST_LIMIT:
         with jax.ensure_compile_time_eval(), jax.enable_x64(True):
-            _check_extremes(positions, size, axis)
+            for position in jax.device_get((positions.min(), positions.max())):  # one wait for both
+                check_position(int(position), size, axis)
             return positions.astype(dtype)
     on_host = np.asarray(positions)
-    _check_extremes(on_host, size, axis)
+    _check_on_host(on_host, size, axis)
     return positions if positions.dtype == dtype else on_host.astype(dtype)
 
 

@@ -16,6 +16,7 @@ from apitensor._core.dtypes import (
     SCALAR_RANKS,
     DType,
     check_same_kind,
+    exact_range,
     floating_dtype,
     rank_of,
     scalar_as,
@@ -133,12 +134,14 @@ def clip_bound(bound: Any, dtype: DType, *, is_min: bool) -> Any:
     """A bound of `clip` as an operand. It may lie outside the range of `dtype` on the side where it limits nothing."""
     value = bound if type(bound) in SCALAR_RANKS else peek("clip", bound)
     if type(value) not in SCALAR_RANKS:
-        check_same_kind("clip", value.dtype, dtype)
+        if value.dtype is not dtype:
+            check_same_kind("clip", value.dtype, dtype)
         return bound
     if rank_of(dtype) == INTEGER:
         if SCALAR_RANKS[type(value)] > INTEGER and value % 1 > 0:
             raise TypeError(f"clip: a bound is {value}, but x has dtype {dtype}; give a whole number, or convert x")
-        value = max(value, jnp.iinfo(dtype).min) if is_min else min(value, jnp.iinfo(dtype).max)
+        low, high = exact_range(dtype)
+        value = max(value, low) if is_min else min(value, high)
     return scalar_as("clip", value, dtype)
 
 

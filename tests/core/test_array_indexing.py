@@ -95,6 +95,17 @@ def test_a_concrete_index_out_of_range_raises_in_every_form(position):
     assert x.tolist() == [0, 1, 2, 3]
 
 
+@pytest.mark.parametrize("kind", [np.asarray, xp.asarray])
+@pytest.mark.parametrize("count", [2, 50, 50_000])
+def test_one_index_out_of_range_is_found_among_many(count, kind):
+    x, indices = xp.reshape(xp.arange(8), (4, 2)), np.full((2, count), -4, "int32").T
+    assert xp.take_along_axis(x, kind(indices), axis=0).tolist() == [[0, 1]] * count
+    for position in (4, -5):
+        indices[count // 2, 1] = position
+        with pytest.raises(IndexError, match=f"index {position} is out of range"):
+            xp.take_along_axis(x, kind(indices), axis=0)
+
+
 @pytest.mark.parametrize("dtype", ["int8", "uint32", "int32"])
 def test_a_traced_index_out_of_range_is_never_clamped(dtype):
     @jax.jit
