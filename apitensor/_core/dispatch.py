@@ -58,24 +58,29 @@ def as_operand(function: str, x: Any, dtype: DType) -> Any:
 
 def apply(formula: Formula, /, *operands: Any, **options: Any) -> Any:
     """Run `formula` on arrays. It gives an array or a tuple of them, each an `Array` if any operand is one."""
-    wide = options.get("dtype") in WIDE
-    if len(operands) == 1 and type(x := operands[0]) is Array and not x._owned:  # the usual case, without the loop
+    wide = "dtype" in options and options["dtype"] in WIDE
+    if len(operands) == 1 and type(x := operands[0]) is Array:  # the usual case, without the loop
         value = x._value
         if not (wide or value.dtype in WIDE) or _x64.value:
             result = compiled(formula, **options)(value)
+            if x._owned:
+                x._was_read(result)
             return tuple(map(wrap, result)) if isinstance(result, tuple) else wrap(result)
     values = []
     wrapped = owned = False
     for operand in operands:
         if type(operand) is Array:
-            value, wrapped = operand._value, True
-            owned |= operand._owned
-        elif type(operand) is np.ndarray and operand.dtype.kind in "biufc":
-            value = operand
-        else:
-            value = peek_array(name_of(formula), operand)
-        wide |= value.dtype in WIDE
-        values.append(value)
+            wrapped = True
+            if operand._owned:
+                owned = True
+            operand = operand._value
+            if operand.dtype in WIDE:
+                wide = True
+        elif not ((type(operand) is np.ndarray or isinstance(operand, jax.Array)) and operand.dtype in NARROW):
+            operand = peek_array(name_of(formula), operand)
+            if operand.dtype in WIDE:
+                wide = True
+        values.append(operand)
     if wide and not _x64.value:
         result = call_wide(name_of(formula), compiled(formula, **options), *values)
     else:
@@ -90,23 +95,26 @@ def apply(formula: Formula, /, *operands: Any, **options: Any) -> Any:
 
 
 def already_promoted(function: str, operands: Sequence[Any]) -> Sequence[Any] | None:
-    """The usual case, found quickly: `Array`s of one dtype, and numbers, which are converted to it. Else None."""
+    """The usual case, found quickly: arrays of one dtype, and numbers, which are converted to it. Else None."""
     dtype, scalar_rank = None, -1
     for operand in operands:
         if type(operand) is Array:
             own = operand._value.dtype
-            if dtype is not None and own is not dtype:
-                return None
-            dtype = own
         elif type(operand) in SCALAR_RANKS:
             scalar_rank = max(scalar_rank, SCALAR_RANKS[type(operand)])
+            continue
+        elif isinstance(operand, jax.Array) and operand.dtype in NARROW and not operand.weak_type:
+            own = operand.dtype
         else:
             return None
+        if dtype is not None and own is not dtype:
+            return None
+        dtype = own
     if scalar_rank < 0:
         return operands
     if dtype is None or scalar_rank > rank_of(dtype):
         return None
-    return [x if type(x) is Array else scalar_as(function, x, dtype) for x in operands]
+    return [scalar_as(function, x, dtype) if type(x) in SCALAR_RANKS else x for x in operands]
 
 
 @functools.cache
@@ -132,10 +140,13 @@ def apply_promoted(formula: Formula, /, *operands: Any, **options: Any) -> Any:
 
 def unary(formula: Formula, x: Any) -> Any:
     """`apply` for one operand and one result."""
-    if type(x) is Array and not x._owned:
+    if type(x) is Array:
         value = x._value
         if value.dtype not in WIDE or _x64.value:
-            return wrap(compiled(formula)(value))
+            result = compiled(formula)(value)
+            if x._owned:
+                x._was_read(result)
+            return wrap(result)
     return apply(formula, x)
 
 
@@ -148,26 +159,28 @@ def _mixed(formula: Formula, first: DType, second: DType, x64: bool) -> Formula 
 
 def binary(formula: Formula, x1: Any, x2: Any) -> Any:
     """`apply_promoted` for two operands and one result."""
-    if type(x1) is Array and not x1._owned:
-        first = x1._value
-        dtype = first.dtype
-        if dtype not in WIDE or _x64.value:
-            if type(x2) is Array:
-                second = x2._value
-                if second.dtype is dtype and not x2._owned:
-                    return wrap(compiled(formula)(first, second))
-                if not (x2._owned or first.weak_type or second.weak_type):
-                    program = _mixed(formula, dtype, second.dtype, _x64.value)
-                    if program is not None:
-                        return wrap(program(first, second))
-            elif type(x2) in SCALAR_RANKS and SCALAR_RANKS[type(x2)] <= rank_of(dtype):
-                return wrap(compiled(formula)(first, scalar_as(name_of(formula), x2, dtype)))
-    elif type(x1) in SCALAR_RANKS and type(x2) is Array and not x2._owned:
-        second = x2._value
-        dtype = second.dtype
-        if (dtype not in WIDE or _x64.value) and SCALAR_RANKS[type(x1)] <= rank_of(dtype):
-            return wrap(compiled(formula)(scalar_as(name_of(formula), x1, dtype), second))
-    return apply_promoted(formula, x1, x2)
+    x, other = (x1, x2) if type(x1) is Array else (x2, x1)
+    if type(x) is not Array or ((dtype := x._value.dtype) in WIDE and not _x64.value):
+        return apply_promoted(formula, x1, x2)
+    value = x._value
+    if type(other) is Array:
+        second = other._value
+        if second.dtype is dtype:
+            result = compiled(formula)(value, second)
+        elif value.weak_type or second.weak_type or not (program := _mixed(formula, dtype, second.dtype, _x64.value)):
+            return apply_promoted(formula, x1, x2)
+        else:
+            result = program(value, second)
+        if other._owned:
+            other._was_read(result)
+    elif type(other) in SCALAR_RANKS and SCALAR_RANKS[type(other)] <= rank_of(dtype):
+        number = scalar_as(name_of(formula), other, dtype)
+        result = compiled(formula)(value, number) if x is x1 else compiled(formula)(number, value)
+    else:
+        return apply_promoted(formula, x1, x2)
+    if x._owned:
+        x._was_read(result)
+    return wrap(result)
 
 
 def is_tracer(x: Any) -> bool:

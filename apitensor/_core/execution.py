@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.core import Tracer
+from jax.tree_util import tree_leaves
 
 from apitensor._core.dtypes import WIDE
 
@@ -46,7 +47,10 @@ def compiled(formula: Formula, donate: bool = False, /, **options: Any) -> Formu
 
 def is_traced(tree: Any) -> bool:
     """Whether any leaf of `tree` belongs to a JAX transformation."""
-    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
+    for leaf in tree_leaves(tree):  # noqa: SIM110 (a generator would double the time)
+        if isinstance(leaf, Tracer):
+            return True
+    return False
 
 
 def call_wide(name: str, function: Callable[..., Any], *operands: Any) -> Any:

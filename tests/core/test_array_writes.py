@@ -70,6 +70,7 @@ DERIVED = [
     *[xp.from_dlpack, xp.real, operator.pos, copy.copy, copy.deepcopy, identity, written_into_another],
     *map(untouched_by, [jax.vmap, jax.jacrev, lambda f: jax.jit(jax.ensure_compile_time_eval()(f))]),
     *map(without_jit, [lambda x: x[...], lambda x: xp.reshape(x, x.shape), operator.pos, written_into_another]),
+    without_jit(xp.clip),
 ]
 # Each gives an array of another kind with the elements of x, or a function that gives them later.
 EXPORTS = [jnp.asarray, np.asarray, jax.dlpack.from_dlpack, residual]
@@ -115,6 +116,19 @@ def test_what_is_taken_from_an_owned_buffer_survives_the_next_write(take):
     x[2] = 6
     assert np.asarray(held() if callable(held) else held).tolist() == [1] * SIZE
     assert x[:4].tolist() == [1, 5, 6, 1]
+
+
+READS = "+x; x * 1; 1 * x; x * ones; ones * x; flags * x; x * flags; xp.clip(x, 0); xp.take(x, xp.arange(SIZE))"
+
+
+@pytest.mark.parametrize("read", READS.split("; "))
+def test_a_program_that_has_captured_an_owned_buffer_survives_the_next_write(read):
+    x = xp.ones(SIZE, dtype=xp.float32)
+    x[0] = 1
+    names = {**globals(), "x": x, "ones": xp.ones_like(x), "flags": xp.ones(SIZE, dtype=xp.bool)}
+    traced = jax.jit(lambda: eval(read, names)).trace()
+    x[1] = 5
+    assert traced.lower().compile()().tolist() == [1] * SIZE
 
 
 def test_writes_and_reads_in_between_reuse_the_buffer():
