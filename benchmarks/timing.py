@@ -9,7 +9,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
+from jax.experimental import pallas as pl
+
+from apitensor._core.compat import quiet_triton_back_end, triton
 
 ON_GPU = jax.default_backend() == "gpu"
 
@@ -60,29 +63,30 @@ def _time_queued(call: Callable[[], Any], repeat: Callable[[int, float], Timing]
 
 
 @functools.cache
-def _delay(milliseconds: int) -> Callable[[], jax.Array]:
-    """Keeps the GPU busy for at least that long: each step moves 1 GiB."""
-    program = jax.jit(lambda x: lax.fori_loop(0, 5 * milliseconds, lambda _, x: lax.optimization_barrier(x + 1), x)[0])
-    return functools.partial(program, _ballast())
+def _queue_programs() -> tuple[Callable[[], jax.Array], Callable[[int], jax.Array]]:
+    """Stand-ins for CUDA's events and for a sleep on the device, neither of which JAX has.
 
+    The first gives the time at which its turn came, in nanoseconds modulo 2³². The second takes that many nanoseconds.
+    """
+    time_of_day = jax.ShapeDtypeStruct((1,), jnp.int32)
 
-@functools.cache
-def _ballast() -> jax.Array:
-    return jnp.zeros(2**27, jnp.float32)
+    def program(assembly: str) -> Callable[[jax.Array], jax.Array]:
+        def kernel(argument: Any, result: Any) -> None:
+            (result[...],) = triton().elementwise_inline_asm(
+                assembly, args=[argument[...]], constraints="=r,r", pack=1, result_shape_dtypes=[time_of_day]
+            )
 
+        call = pl.pallas_call(kernel, time_of_day, compiler_params=triton().CompilerParams(num_warps=1))
+        with quiet_triton_back_end():
+            return jax.jit(call).lower(time_of_day).compile()
 
-def _mark() -> jax.Array:
-    """Becomes ready when the GPU has done all that was queued before it."""
-    return _first_element(_ballast())
-
-
-_first_element = jax.jit(lambda x: x[0])
-
-
-def _when_ready(mark: jax.Array) -> float:
-    while not mark.is_ready():  # A thread that slept would wake late, and by a varying amount.
-        pass
-    return time.perf_counter()
+    mark = program("mov.u32 $0, %globaltimer_lo;")
+    sleep = program(
+        "{ .reg .u32 start, spent; .reg .pred early; mov.u32 start, %globaltimer_lo;"
+        "again: mov.u32 spent, %globaltimer_lo; sub.u32 spent, spent, start;"
+        "setp.lt.u32 early, spent, $1; @early bra again; mov.u32 $0, spent; }"
+    )
+    return functools.partial(mark, jnp.zeros(1, jnp.int32)), lambda duration: sleep(np.array([duration], np.int32))
 
 
 def time_jax(function: Callable[..., Any], argument_sets: list[list[Any]], donate: int) -> Timing:
@@ -96,14 +100,14 @@ def time_jax(function: Callable[..., Any], argument_sets: list[list[Any]], donat
         return result
 
     def repeat(count: int, delay: float) -> Timing:
-        _delay(4 ** max(1, -(-round(delay * 1e3).bit_length() // 2)))()
-        opening = _mark()
+        mark, sleep = _queue_programs()
+        sleep(round(min(delay, 1) * 1e9))
+        opening = mark()
         _, host_seconds = _take_turns(call, count)
-        closing = _mark()
+        closing = mark()
         if opening.is_ready():  # The host fell behind, so the device's own time cannot be told.
             return time_host(call)
-        start = _when_ready(opening)
-        return Timing((_when_ready(closing) - start) / count, host_seconds)
+        return Timing((np.asarray(closing) - np.asarray(opening)).item() / 1e9 / count, host_seconds)
 
     return _time_queued(call, repeat, jax.block_until_ready) if ON_GPU else time_host(call)
 
