@@ -20,6 +20,7 @@ from benchmarks.optim_data import CLIP_NORM, EPS, MOMENTUM, RATE, TREES, WEIGHT_
 from benchmarks.timing import ON_GPU
 
 TOLERANCE = 1e-3
+REGULAR_TREES = [tree for tree in TREES if "awkward" not in tree]
 
 _ARGUMENTS: dict[str, dict[str, Any]] = {
     "adamw": {"eps": EPS, "weight_decay": WEIGHT_DECAY},
@@ -37,11 +38,15 @@ class Method(NamedTuple):
     unpack: Callable[[Any], Any] = lambda tree: tree
 
 
-def _methods(rule: str, clip: bool) -> Iterator[Method]:
+def _methods(rule: str, clip: bool, tree: str | None = None) -> Iterator[Method]:
     ours = getattr(optim, rule)(RATE, **_ARGUMENTS[rule], clip_norm=CLIP_NORM if clip else None)
     plain = Method("apitensor", ours.init, lambda params, state, grads: ours.step(params, grads, state))
     yield plain
     yield plain._replace(name="apitensor packed", pack=optim.pack, unpack=lambda packed: packed.unpack())
+    if ON_GPU and (rule, clip) == ("adamw", False) and tree in REGULAR_TREES and installed("jax_triton"):
+        from benchmarks import optim_triton
+
+        yield Method("jax-triton", optim_triton.init, optim_triton.step)
     if optax := installed("optax"):
         theirs = getattr(optax, rule)(RATE, **_ARGUMENTS[rule])
         theirs = optax.chain(optax.clip_by_global_norm(CLIP_NORM), theirs) if clip else theirs
@@ -125,12 +130,12 @@ def _training(method: Method, dtype: str, clip: bool) -> Contender:
 
 
 def _loops(tree: str, rule: str, clip: bool) -> Iterator[Contender]:
-    for method in _methods(rule, clip):
+    for method in _methods(rule, clip, tree):
         yield in_a_loop(method, tree, rule, clip)
 
 
 def _calls(tree: str, rule: str, clip: bool) -> Iterator[Contender]:
-    for method in _methods(rule, clip):
+    for method in _methods(rule, clip, tree):
         yield call_by_call(method, tree, rule, clip)
     if rule == "adamw" and (torch := torch_on_this_device()):
         yield _pytorch(torch, tree, clip)
@@ -144,7 +149,7 @@ def _training_steps(dtype: str) -> Iterator[Contender]:
 def cases() -> Iterator[Case]:
     for tree in TREES:
         for rule, clip in [("adamw", False), ("adamw", True), ("sgd", False), ("rmsprop", False)]:
-            if "awkward" in tree and rule != "adamw":
+            if tree not in REGULAR_TREES and rule != "adamw":
                 continue
             name = f"{tree}, {rule}{' with clipping' * clip}"
             moved = 4 * _elements(tree) * (_PASSES[rule] + clip)
@@ -155,7 +160,7 @@ def cases() -> Iterator[Case]:
                     TOLERANCE,
                     steps(tree) * moved,
                 )
-            if (rule == "adamw" or not ON_GPU) and "awkward" not in tree:
+            if (rule == "adamw" or not ON_GPU) and tree in REGULAR_TREES:
                 yield Case(f"{name}, call", functools.partial(_calls, tree, rule, clip), TOLERANCE, moved)
     for dtype in ("float32", "bfloat16") if ON_GPU else ("float32",):
         yield Case(f"training, {dtype} products", functools.partial(_training_steps, dtype), TOLERANCE)
