@@ -135,7 +135,7 @@ def apply_promoted(formula: Formula, /, *operands: Any, **options: Any) -> Any:
     return apply(_converting(formula), *[as_operand(name, x, dtype) for x in operands], dtype=dtype, **options)
 
 
-# JAX's own elementwise calls take about 5 µs, so the two functions below go straight to the program in the usual cases.
+# JAX's own elementwise calls take about 5 µs, so the functions below go straight to the program in the usual cases.
 
 
 def unary(formula: Formula, x: Any) -> Any:
@@ -148,6 +148,18 @@ def unary(formula: Formula, x: Any) -> Any:
                 x._was_read(result)
             return wrap(result)
     return apply(formula, x)
+
+
+def with_constants(program: Formula, x: Any, *constants: Any) -> Any:
+    """`unary` for a compiled program that also takes `constants`: NumPy or JAX arrays, of 64 bits only if `x` is."""
+    if type(x) is Array:
+        value = x._value
+        if value.dtype not in WIDE or _x64.value:
+            result = program(value, *constants)
+            if x._owned:
+                x._was_read(result)
+            return wrap(result)
+    return apply(program, x, *constants)
 
 
 @functools.cache

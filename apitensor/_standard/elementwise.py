@@ -1,15 +1,18 @@
 """Functions of one element at a time. Two operands broadcast and promote, and either may be a Python number."""
 
 import jax.numpy as jnp
+import numpy as np
 
 from apitensor._core import extremes
 from apitensor._core.boundary import ArrayLike
-from apitensor._core.dispatch import Operand, apply, binary, is_tracer, peek_array, unary
-from apitensor._core.dtypes import INTEGER, rank_of
+from apitensor._core.dispatch import Operand, apply, binary, is_tracer, peek_array, unary, with_constants
+from apitensor._core.dtypes import INTEGER, SCALAR_RANKS, rank_of
 from apitensor._standard import elementwise_formulas as formulas
 
 # Up to here a power is a few multiplications, which is faster and exact. Each such exponent compiles once.
 _LARGEST_UNROLLED_POWER = 4
+
+_NUMBER_OR_NONE = frozenset({*SCALAR_RANKS, type(None)})
 
 
 def abs(x: ArrayLike, /) -> ArrayLike:
@@ -94,10 +97,16 @@ def ceil(x: ArrayLike, /) -> ArrayLike:
 
 def clip(x: ArrayLike, /, min: Operand | None = None, max: Operand | None = None) -> ArrayLike:
     """Each element brought into the range from `min` to `max`. The result keeps the dtype of `x`."""
-    dtype = peek_array("clip", x).dtype
-    bounds = [] if min is None else [formulas.clip_bound(min, dtype, is_min=True)]
-    bounds += [] if max is None else [formulas.clip_bound(max, dtype, is_min=False)]
-    return apply(formulas.clip, x, *bounds, has_min=min is not None, has_max=max is not None)
+    value = peek_array("clip", x)
+    dtype, has_min, has_max = value.dtype, min is not None, max is not None
+    bounds = [formulas.clip_bound(min, dtype, is_min=True)] if has_min else []
+    bounds += [formulas.clip_bound(max, dtype, is_min=False)] if has_max else []
+    if type(min) not in _NUMBER_OR_NONE or type(max) not in _NUMBER_OR_NONE:
+        return apply(formulas.clip, x, *bounds, has_min=has_min, has_max=has_max)
+    # Two numbers reach the device in one transfer. An elementwise function may capture only scalars, though.
+    if has_min and has_max and value.shape and not is_tracer(value):
+        bounds = [np.array(bounds)]
+    return with_constants(formulas.clip_program(has_min, has_max), x, *bounds)
 
 
 def conj(x: ArrayLike, /) -> ArrayLike:

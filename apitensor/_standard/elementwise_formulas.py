@@ -21,7 +21,7 @@ from apitensor._core.dtypes import (
     rank_of,
     scalar_as,
 )
-from apitensor._core.execution import Formula
+from apitensor._core.execution import Formula, compiled
 from apitensor._standard import complex_limits as limits
 from apitensor._standard.precision import rounded_once, true_divisor
 
@@ -160,3 +160,13 @@ def clip(x: jax.Array, *bounds: jax.Array, has_min: bool, has_max: bool) -> jax.
     if has_max:
         x = extremes.minimum(x, _saturate(bounds[-1], x.dtype))
     return x
+
+
+@functools.cache
+def clip_program(has_min: bool, has_max: bool) -> Formula:
+    """`clip` for bounds that are numbers, given one by one or in one vector."""
+
+    def _clip(x: jax.Array, *bounds: jax.Array) -> jax.Array:
+        return clip(x, *(bounds[0] if bounds and bounds[0].ndim else bounds), has_min=has_min, has_max=has_max)
+
+    return compiled(_clip)

@@ -1,5 +1,6 @@
 """Taking elements by their indices along one axis."""
 
+import functools
 from typing import Any
 
 import jax
@@ -7,12 +8,14 @@ import jax.numpy as jnp
 from jax.core import Tracer
 
 from apitensor._core import keys
-from apitensor._core.arguments import resolve_axis, resolve_only_axis
-from apitensor._core.array import Array, wrap
-from apitensor._core.boundary import ArrayLike
-from apitensor._core.dispatch import apply, peek_array
-from apitensor._core.dtypes import INTEGER, rank_of
-from apitensor._core.execution import Formula
+from apitensor._core.arguments import as_int, resolve_only_axis
+from apitensor._core.array import Array
+from apitensor._core.boundary import ArrayLike, wrap_like
+from apitensor._core.dispatch import apply, peek_array, with_constants
+from apitensor._core.dtypes import INTEGER, DType, int32, rank_of
+from apitensor._core.execution import Formula, compiled, name_of
+
+_CACHED_PLANS = 1024
 
 
 def integer_operand(function: str, argument: str, x: Any) -> Any:
@@ -29,14 +32,28 @@ def _take(x: jax.Array, indices: jax.Array, *, axis: int, mode: str) -> jax.Arra
     return x.at[(*[slice(None)] * axis, indices)].get(mode=mode)
 
 
-def _gather(
-    function: str, formula: Formula, x: ArrayLike, indices: ArrayLike, shape: tuple[int, ...], axis: int
-) -> ArrayLike:
+def _take_along_axis(x: jax.Array, indices: jax.Array, *, axis: int, mode: str) -> jax.Array:
+    if indices.ndim != x.ndim:
+        raise ValueError(f"take_along_axis: indices has shape {indices.shape} and x {x.shape}; they need as many axes")
+    return jnp.take_along_axis(x, indices, axis, mode=mode, wrap_negative_indices=True)
+
+
+@functools.lru_cache(maxsize=_CACHED_PLANS)
+def _plan(formula: Formula, shape: tuple[int, ...], axis: int | None, traced: bool) -> tuple[Formula, int, DType]:
+    """The program, the axis counted from the front, and the dtype of the positions."""
+    axis = resolve_only_axis(name_of(formula), axis, len(shape))
+    mode = "fill" if traced else "promise_in_bounds"
+    return compiled(formula, axis=axis, mode=mode), axis, keys.position_dtype(shape)
+
+
+def _gather(function: str, formula: Formula, x: ArrayLike, indices: ArrayLike, axis: int | None) -> ArrayLike:
+    shape = peek_array(function, x).shape
     given = integer_operand(function, "indices", indices)
-    positions = keys.checked_positions(given, shape[axis], axis, keys.position_dtype(shape))
-    if type(indices) is Array:  # which makes the result one too
-        positions = indices if positions is given else wrap(positions)
-    return apply(formula, x, positions, axis=axis, mode="fill" if isinstance(given, Tracer) else "promise_in_bounds")
+    program, axis, dtype = _plan(formula, shape, axis, isinstance(given, Tracer))
+    positions = keys.checked_positions(given, shape[axis], axis, dtype)
+    if type(x) is Array and dtype is int32:
+        return with_constants(program, x, positions)
+    return apply(program, x, wrap_like(positions, indices))
 
 
 def take(x: ArrayLike, indices: ArrayLike, /, *, axis: int | None = None) -> ArrayLike:
@@ -44,18 +61,9 @@ def take(x: ArrayLike, indices: ArrayLike, /, *, axis: int | None = None) -> Arr
 
     A concrete index out of range raises `IndexError`; a traced one gives NaN, or JAX's fill value for other dtypes.
     """
-    shape = peek_array("take", x).shape
-    return _gather("take", _take, x, indices, shape, resolve_only_axis("take", axis, len(shape)))
-
-
-def _take_along_axis(x: jax.Array, indices: jax.Array, *, axis: int, mode: str) -> jax.Array:
-    if indices.ndim != x.ndim:
-        raise ValueError(f"take_along_axis: indices has shape {indices.shape} and x {x.shape}; they need as many axes")
-    return jnp.take_along_axis(x, indices, axis, mode=mode, wrap_negative_indices=True)
+    return _gather("take", _take, x, indices, None if axis is None else as_int("take", "axis", axis))
 
 
 def take_along_axis(x: ArrayLike, indices: ArrayLike, /, *, axis: int = -1) -> ArrayLike:
     """Like `take`, with separate indices for each line along `axis`, as `argsort` gives them."""
-    shape = peek_array("take_along_axis", x).shape
-    axis = resolve_axis("take_along_axis", axis, len(shape))
-    return _gather("take_along_axis", _take_along_axis, x, indices, shape, axis)
+    return _gather("take_along_axis", _take_along_axis, x, indices, as_int("take_along_axis", "axis", axis))

@@ -140,6 +140,16 @@ def test_division_is_not_multiplication_by_a_reciprocal():
     assert (xp.mean(ones, axis=0).tolist(), xp.var(ones, axis=0).tolist()) == ([1, 1], [0, 0])
 
 
+@pytest.mark.parametrize("dtype", [xp.bfloat16, xp.float32, xp.float64])
+@pytest.mark.parametrize("bounds", [(-1, 1.5), (nan, 1), (0, nan), (2, 1), (-inf, inf), (0, None), (None, 0.5)])
+def test_clip_to_numbers_keeps_every_nan(dtype, bounds):
+    values = np.array([nan, -inf, -2, 0.5, 3, inf])
+    for x in (values.astype(dtype), xp.asarray(values, dtype=dtype)):
+        result = xp.clip(x, *bounds)
+        assert result.dtype == dtype
+        np.testing.assert_array_equal(np.asarray(result).astype(float), np.clip(values, *bounds))
+
+
 def test_clip_keeps_the_dtype_and_never_wraps_a_bound():
     x = xp.asarray([0, 100, 255], dtype=xp.uint8)
     assert xp.clip(x, -5, 300).tolist() == xp.clip(x, xp.asarray(-5), xp.asarray(300)).tolist() == [0, 100, 255]
