@@ -257,6 +257,8 @@ def _jit_is_disabled() -> bool:
 
 def _plain(entry: Any) -> Any:
     """`entry` with every `Array` in it exported."""
+    if entry is None or type(entry) is int:
+        return entry
     if isinstance(entry, Array):
         return entry._export()
     if isinstance(entry, list | tuple):

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jax.core import Tracer
 
-from apitensor._core import keys
+from apitensor._core import digits, keys
 from apitensor._core.dtypes import (
     INTEGER,
     SCALAR_RANKS,
@@ -76,7 +76,7 @@ def _grid(plan: Plan, starts: jax.Array, points: tuple[jax.Array, ...]) -> tuple
 def _getitem(x: jax.Array, starts: Any, *points: jax.Array, plan: Plan, shape: tuple[int, ...]) -> jax.Array:
     if 0 in shape:
         return jnp.zeros(shape, x.dtype)
-    x = lax.expand_dims(x, plan.new_axes)
+    x, starts = lax.expand_dims(x, plan.new_axes), digits.read(starts)
     if points:
         key, order = _grid(plan, starts, points)
         return x.at[key].get(mode="promise_in_bounds" if plan.in_range else "fill").transpose(order)
@@ -100,7 +100,7 @@ def _setitem(
         with jax.sharding.use_abstract_mesh(sharding.mesh):
             return jax.sharding.auto_axes(write, out_sharding=sharding)(x, value, starts, *points)
     value = jnp.broadcast_to(_without_spare_axes(value.astype(x.dtype), len(shape)), shape)
-    target = lax.expand_dims(x, plan.new_axes)
+    target, starts = lax.expand_dims(x, plan.new_axes), digits.read(starts)
     if points or any(isinstance(how, Stride) and abs(how.step) > 1 for how in plan.axes):
         key, order = _grid(plan, starts, points)
         mode = "promise_in_bounds" if plan.in_range else "drop"
@@ -157,7 +157,7 @@ def read(x: jax.Array, key: tuple[Any, ...]) -> jax.Array:
         raise keys.traced_mask_error()
     if isinstance(x, Tracer) and not points and (jax.enable_x64.value or x.dtype.itemsize <= 4):
         return strong(_getitem(x, starts, plan=plan, shape=shape))  # static slices batch and differentiate best
-    return execute(_getitem, (x, starts, *points), {"plan": plan, "shape": shape})
+    return execute(_getitem, (x, digits.spell(starts, x), *points), {"plan": plan, "shape": shape})
 
 
 def plan_write(x: jax.Array, key: tuple[Any, ...], value: Any) -> tuple[Formula, tuple[Any, ...], dict[str, Any]]:
@@ -174,4 +174,4 @@ def plan_write(x: jax.Array, key: tuple[Any, ...], value: Any) -> tuple[Formula,
         raise ValueError(
             f"__setitem__: the value has shape {value.shape}, which does not broadcast to the selected shape {shape}"
         )
-    return _setitem, (value, starts, *points), {"plan": plan, "shape": shape}
+    return _setitem, (value, digits.spell(starts, x), *points), {"plan": plan, "shape": shape}

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import apitensor as xp
+from apitensor._core import digits
 
 SIZE = 64
 identity = jax.jit(lambda x: x)
@@ -188,3 +189,28 @@ def test_a_chained_write_warns_and_a_named_copy_does_not():
     row[1] = held["row"][0] = 7
     x[1, 1] += 1
     assert (x.tolist(), row.tolist(), held["row"].tolist()) == ([[0, 0], [0, 1]], [0, 7], [7, 0])
+
+
+def test_positions_of_one_two_and_three_digits():
+    x, expected = xp.zeros(70001, dtype=xp.int32), np.zeros(70001, np.int32)
+    for number, start in enumerate([0, 255, 256, 511, 65535, 65536, 69998], 1):
+        x[start : start + 3] = expected[start : start + 3] = number
+        assert x[start + 1 :: -30000].tolist() == expected[start + 1 :: -30000].tolist()
+    np.testing.assert_array_equal(x, expected)
+
+
+def test_a_position_made_of_digits_seen_before_is_not_copied_to_the_device():
+    x, value = xp.zeros((600, 4)), xp.ones(4)
+    x[256 + 2, ...] = value
+    with jax.transfer_guard_host_to_device("disallow_explicit"):
+        x[2 * 256 + 1, ...] = value
+    assert np.flatnonzero(np.asarray(x)[:, 0]).tolist() == [258, 513]
+
+
+def test_writes_go_on_after_every_live_array_was_deleted():
+    xp.zeros(9)[7]
+    for digit in digits._resident.values():
+        digit.delete()
+    x = xp.zeros(9)
+    x[7] = 1
+    assert x.tolist() == [0] * 7 + [1, 0]

@@ -1,0 +1,43 @@
+"""Positions for an eager call, spelled in digits that are already on the device.
+
+Copying even one number to a GPU takes three times as long as the rest of a small call. A few more operands do not.
+"""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.core import Tracer
+from jax.sharding import SingleDeviceSharding
+
+_BITS = 8
+_LARGEST = 2**_BITS - 1
+
+_resident: dict[tuple[Any, int], jax.Array] = {}
+
+
+def spell(positions: np.ndarray, beside: jax.Array) -> Any:
+    """An operand for `read`: the digits of each position in `beside`, or where that gains nothing, `positions`."""
+    if isinstance(beside, Tracer) or positions.dtype != np.int32 or not positions.size:
+        return positions
+    sharding = beside.sharding
+    if type(sharding) is not SingleDeviceSharding:
+        return positions
+    (device,), shifts = sharding.device_set, range(0, max(beside.shape).bit_length() or 1, _BITS)
+    return [[_digit(device, position >> shift & _LARGEST) for shift in shifts] for position in positions.tolist()]
+
+
+def _digit(device: Any, value: int) -> jax.Array:
+    digit = _resident.get((device, value))
+    if digit is None or digit.is_deleted():  # People do free memory by deleting all of `jax.live_arrays()`.
+        # Committed to the device, it would commit the result too.
+        with jax.ensure_compile_time_eval(), jax.default_device(device):
+            digit = _resident[device, value] = jax.device_put(np.int32(value))
+    return digit
+
+
+def read(operand: Any) -> Any:
+    """The positions, inside the compiled formula."""
+    if operand.ndim == 1:
+        return operand
+    return sum(operand[:, place] << (_BITS * place) for place in range(operand.shape[1]))
