@@ -132,8 +132,20 @@ def apply(*operands: jax.Array, plan: Plan, function: ScalarFunction, dtype: DTy
         return result if present is None else jnp.where(present, result, missing_value(dtype))
 
 
+def _opaque_if_shared(plan: Plan, place: int, x: jax.Array) -> jax.Array:
+    """On a CPU, hide where an array comes from if several windows read it, as those of a stencil do.
+
+    XLA would swap a window that was just written for the formula that wrote it, and copy out each of that one's windows
+    to use them twice. The barrier is gone before XLA fuses, and copies nothing.
+    """
+    if len({window for window in plan.sources if window.array == place}) < 2:
+        return x
+    return lax.platform_dependent(x, cpu=lax.optimization_barrier, default=lambda x: x)
+
+
 def apply_quickly(*operands: jax.Array, plan: Plan, members: int, **params: Any) -> jax.Array:
     """Like `apply`, with slices in place of gathers whenever the traced starts turn out to be in range."""
+    operands = tuple(_opaque_if_shared(plan, place, x) for place, x in enumerate(operands))
     general = functools.partial(apply, plan=plan, **params)
     runs = [(run, side) for x in plan.placements for run, side in zip(x.runs, operands[x.array].shape, strict=False)]
     # Under vmap both branches would run, and then whole arrays be selected.

@@ -87,6 +87,20 @@ def test_a_loop_never_copies_its_destination(loop):
         assert temporary_bytes(loop, SQUARE) < 4 * SIDE * SIDE / 50
 
 
+def test_sweeps_of_a_stencil_never_copy_their_windows():
+    def sweep(u, into):
+        windows = view(u)[1:-1], view(u)[:-2], view(u)[2:]
+        return slices.apply(lambda a, b, c: a + b * c, *windows, out=view(into)[1:-1])
+
+    def there_and_back(_, grids):
+        other = sweep(*grids)
+        return sweep(other, grids[0]), other
+
+    with xp.implementation("pallas" if ON_GPU else "xla"):
+        needed = temporary_bytes(lambda grids: lax.fori_loop(0, 5, there_and_back, grids), (SQUARE, SQUARE))
+    assert needed < 4 * SIDE * SIDE / 50
+
+
 @pytest.mark.kernels
 @pytest.mark.parametrize(
     ("source", "target", "launches"),
