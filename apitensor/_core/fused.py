@@ -12,17 +12,22 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn
 
-from apitensor._core.dtypes import DType, working_dtype
+from apitensor._core.dtypes import DType, float32, working_dtype
 from apitensor._core.fusion import Fusion, Port
 from apitensor._core.implementation import implementation
+from apitensor._core.polynomials import exp2
 from apitensor._core.primitive import Rules, Shape, define_primitive, kernels
-from apitensor._core.scalar_function import ScalarFunction, approximately, trace_scalars
+from apitensor._core.scalar_function import ScalarFunction, approximately, equations, replay, trace_scalars, types_in
 from apitensor._core.sharding import Axes, Labels, is_on_mesh, resized
 
 # Below this the work takes a few launches' time, and XLA can fuse it into a neighbour. Tuned on an H200.
 _FEWEST_ELEMENTS = 2**21
 _CACHED_FUNCTIONS = 512
+# On a CPU these cost more to repeat than to pass through memory.
+_COSTLY = frozenset({"cos", "erf", "erfc", "exp", "exp2", "expm1", "log", "log1p", "logistic", "pow", "sin"})
 
 
 def _chosen(flags: Sequence[bool], items: Sequence[Any]) -> tuple[Any, ...]:
@@ -43,9 +48,71 @@ def _for_each_part(flags: Sequence[bool], ports: Sequence[Port]) -> tuple[bool, 
     return tuple(flag for flag, port in zip(flags, ports, strict=True) for _ in range(port.parts))
 
 
+def _is_exp2(equation: JaxprEqn) -> bool:
+    return equation.primitive.name == "exp2" and types_in(equation)[0].dtype == float32
+
+
+@functools.lru_cache(maxsize=_CACHED_FUNCTIONS)
+def _tuned_for_cpu(function: ScalarFunction) -> tuple[ScalarFunction, tuple[jax.Array, ...]]:
+    """The function with a faster `exp2`, and what that captured. It must not be differentiated.
+
+    On a CPU, XLA gives each result a loop of its own, and each quotient that two of them share another loop and an
+    array. So each result gets its own copy of the arithmetic, and only the costly values are shared.
+    """
+
+    def tuned(*arguments: jax.Array) -> list[jax.Array]:
+        costly: list[Any] = []
+        consumed: list[Any] = []
+
+        def compute(equation: JaxprEqn, operands: list[Any]) -> Any:
+            consumed.extend(operands)
+            result = exp2(*operands) if _is_exp2(equation) else equation.primitive.bind(*operands, **equation.params)
+            if equation.primitive.name in _COSTLY:
+                costly.append(result)
+            return result
+
+        results = replay(function.jaxpr, arguments, compute)
+        ends = {id(x): place for place, x in enumerate(results) if all(x is not other for other in consumed)}
+        finished = {}
+        for end, place in ends.items():
+            if len(ends) == 1:
+                finished[end] = _sealed(results[place])
+            else:
+                costly = lax.optimization_barrier(costly)  # or XLA would merge the copies
+                finished[end] = _sealed(_given(costly, function, arguments)[place])
+        return [finished.get(id(x), x) for x in results]
+
+    with function.at_full_width():
+        return trace_scalars(tuned, function.argument_dtypes, function.name, (function, "cpu"))
+
+
+def _given(costly: Sequence[Any], function: ScalarFunction, arguments: Sequence[jax.Array]) -> list[jax.Array]:
+    """The results, from those of its `_COSTLY` operations."""
+    known = iter(costly)
+
+    def compute(equation: JaxprEqn, operands: list[Any]) -> Any:
+        is_known = equation.primitive.name in _COSTLY
+        return next(known) if is_known else equation.primitive.bind(*operands, **equation.params)
+
+    return replay(function.jaxpr, arguments, compute)
+
+
+def _sealed(x: jax.Array) -> jax.Array:
+    """``x`` through a rounding that changes nothing, and that the CPU's library for sums lacks.
+
+    A sum would take in what steps of the formula the library has, and leave a loop and an array for each of the rest.
+    """
+    return lax.reduce_precision(x, 8, 23) if jnp.result_type(x) == float32 else x
+
+
 def _xla(*operands: jax.Array, function: ScalarFunction, fusion: Fusion) -> list[jax.Array]:
     parts = [part for x, port in zip(operands, fusion.operands, strict=True) for part in jnp.split(x, port.parts, -1)]
-    values = iter(function.results(*parts))
+    if any(map(_is_exp2, equations(function.jaxpr))):
+        tuned, captured = _tuned_for_cpu(function)
+        on_cpu = functools.partial(tuned.results, *captured)
+        values = iter(lax.platform_dependent(*parts, cpu=on_cpu, default=function.results))
+    else:
+        values = iter(function.results(*parts))
 
     def finish(port: Port) -> jax.Array:
         value = jnp.broadcast_to(next(values), fusion.shape)

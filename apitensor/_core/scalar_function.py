@@ -207,8 +207,29 @@ def called_jaxpr(equation: JaxprEqn) -> Jaxpr | None:
     """The body of an equation that merely calls one."""
     if equation.primitive.name not in _CALLS:
         return None
-    body = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
+    body = _callee(equation)
     return getattr(body, "jaxpr", body)
+
+
+def _callee(equation: JaxprEqn) -> Any:
+    return equation.params.get("jaxpr") or equation.params["call_jaxpr"]
+
+
+def replay(jaxpr: Jaxpr, arguments: Sequence[Any], apply: Callable[[JaxprEqn, list[Any]], Any]) -> list[Any]:
+    """The results, with ``apply(equation, operands)`` for each of the `equations`. Captured values come first."""
+    values = dict(zip((*jaxpr.constvars, *jaxpr.invars), arguments, strict=True))
+
+    def read(x: Any) -> Any:
+        return values[x] if isinstance(x, Var) else x.val
+
+    for equation in jaxpr.eqns:
+        operands, body = [read(x) for x in equation.invars], called_jaxpr(equation)
+        if body is None:
+            results = jax.tree.leaves(apply(equation, operands))
+        else:
+            results = replay(body, [*getattr(_callee(equation), "consts", ()), *operands], apply)
+        values.update(zip(equation.outvars, results, strict=True))
+    return [read(x) for x in jaxpr.outvars]
 
 
 def _first_mixing_operation(jaxpr: Jaxpr, varying: set[Var]) -> str | None:

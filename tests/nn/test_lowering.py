@@ -69,3 +69,9 @@ def test_more_than_two_to_the_31_elements_lower():
 def test_float32_lowers_with_x64_on():
     with jax.enable_x64(True):
         assert launches(lambda x, b: nn.elu(x, bias=b), (4099, 515), (515,), dtype="float32") == ["elu", "elu_gradient"]
+
+
+def test_xla_on_a_gpu_gets_nothing_that_is_meant_for_a_cpu():
+    x = jax.ShapeDtypeStruct((64, 1024), "float32")
+    text = lower_for_cuda(jax.grad(lambda gate, up: nn.swiglu(gate, up).sum(), (0, 1)), x, x)
+    assert not any(f"stablehlo.{name}" in text for name in ("floor", "optimization_barrier", "reduce_precision"))

@@ -89,3 +89,13 @@ def test_fuse_keeps_a_custom_derivative(path):
     rounding = jax.custom_vjp(lambda x: jnp.round(x))
     rounding.defvjp(lambda x: (jnp.round(x), x), lambda x, cotangent: (cotangent * x,))
     assert jax.grad(lambda x: nn.fuse(rounding)(x).sum())(jnp.array([0.25, 1.5])).tolist() == [0.25, 1.5]
+
+
+def test_an_activation_may_be_fused_with_constants_and_results_of_any_kind():
+    two = jnp.asarray(2.0)
+    doubled = jax.jit(lambda x: two * x)
+    x, y = normal((3, 5), (3, 5))
+    with xp.implementation("xla"):
+        product, positive, same, one = nn.fuse(lambda x, y: (doubled(nn.silu(x)) * y, x > 0, y, 1.0))(x, y)
+    assert_close(product, 2 * silu(x) * y, 1e-5)
+    assert_allclose([positive, same, one], [x > 0, y, np.ones_like(x)], rtol=1e-7)
