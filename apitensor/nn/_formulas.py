@@ -89,7 +89,15 @@ def elu(x: jax.Array, alpha: jax.Array) -> jax.Array:
     return jnp.where(x > 0, x, alpha * lax.expm1(x))
 
 
-@_with_slopes(lambda x: -dsigmoid(x) * tanh(x / 2))
+@_with_slopes(lambda x, gate: dtanh(x), lambda x, gate: jnp.zeros_like(x))
+def _tanh_given(x: jax.Array, gate: jax.Array) -> jax.Array:
+    """``tanh(x)`` for a slope that has ``gate = sigmoid(2 * x)`` at hand. Near 0 that would cancel."""
+    if x.dtype == float64:
+        return tanh(x)
+    return jnp.where(jnp.abs(x) < 1 / 16, x * polynomial(x * x, (1, -1 / 3)), 2 * gate - 1)
+
+
+@_with_slopes(lambda x: -dsigmoid(x) * _tanh_given(0.5 * x, sigmoid(x)))
 def dsigmoid(x: jax.Array) -> jax.Array:
     odds = _decay(1, x)
     value = jnp.reciprocal(1 + odds)  # A gradient that also needs the sigmoid computes it once.
@@ -101,14 +109,22 @@ def sigmoid(x: jax.Array) -> jax.Array:
     return jnp.reciprocal(1 + _decay(1, x))
 
 
-def _sech(x: jax.Array) -> jax.Array:
+def _sech_terms(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """sech(x) = 2 root r, where root = exp(-|x|) and r = sigmoid(2 |x|)."""
     root = _decay(1, jnp.abs(x))
-    return 2 * root * jnp.reciprocal(root * root + 1)
+    return root, jnp.reciprocal(root * root + 1)
 
 
-@_with_slopes(lambda x: -2 * tanh(x) * _sech(x) * _sech(x))
+def _dtanh_slope(x: jax.Array) -> jax.Array:
+    root, r = _sech_terms(x)
+    half_sech = root * r
+    return jnp.where(x < 0, jnp.full_like(x, 8), -8) * _tanh_given(jnp.abs(x), r) * half_sech * half_sech
+
+
+@_with_slopes(_dtanh_slope)
 def dtanh(x: jax.Array) -> jax.Array:
-    return jnp.square(_sech(x))
+    root, r = _sech_terms(x)
+    return jnp.square(2 * root * r)
 
 
 @_with_slopes(dtanh)

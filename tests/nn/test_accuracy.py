@@ -5,10 +5,11 @@ import jax.numpy as jnp
 import mpmath
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 
 import apitensor as xp
 from apitensor import nn
+from apitensor._core.polynomials import exp2
 from tests.nn.accuracy import ALLOWED, DTYPES, inputs, value_and_slope, worst_errors
 from tests.nn.reference import ACTIVATIONS, FUNCTIONS
 
@@ -97,3 +98,17 @@ def test_second_derivatives(path, name):
     points = np.array([-30, -5, -1.5, -0.25, 0.25 if name == "elu" else 0, 0.5, 3, 100], np.float32)
     second = jax.jit(jax.vmap(jax.grad(jax.grad(FUNCTIONS[name][0]))))(np.append(points, [-200, -1e30, 1e30]))
     assert_allclose(second, [*derivatives(name, points.tolist(), 2), 0, 0, 0], rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["sigmoid", "tanh"])
+def test_third_derivatives_on_both_sides_of_the_series(path, name):
+    points = np.array([-30, -0.13, -0.06, 0, 0.07, 0.12, 3], np.float32)
+    third = jax.jit(jax.vmap(jax.grad(jax.grad(jax.grad(FUNCTIONS[name][0])))))(np.append(points, [-1e30, 1e30]))
+    assert_allclose(third, [*derivatives(name, points.tolist(), 3), 0, 0], rtol=1e-5)
+
+
+def test_the_polynomial_exp2_is_accurate_over_the_whole_range():
+    x = np.linspace(-126, np.nextafter(np.float32(128), np.float32(0)), 100_001, dtype=np.float32)
+    assert_allclose(jax.jit(exp2)(x), np.exp2(x.astype(np.float64)), rtol=3e-7)
+    exact = np.array([-np.inf, -200, -126, 0, 127, 128, np.inf, np.nan], np.float32)
+    assert_array_equal(jax.jit(exp2)(exact), [0, 0, 2.0**-126, 1, 2.0**127, np.inf, np.inf, np.nan])
