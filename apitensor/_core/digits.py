@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import numpy as np
 from jax.core import Tracer
-from jax.sharding import SingleDeviceSharding
 
 _BITS = 8
 _LARGEST = 2**_BITS - 1
@@ -20,10 +19,10 @@ def spell(positions: np.ndarray, beside: jax.Array) -> Any:
     """An operand for `read`: the digits of each position in `beside`, or where that gains nothing, `positions`."""
     if isinstance(beside, Tracer) or positions.dtype != np.int32 or not positions.size:
         return positions
-    sharding = beside.sharding
-    if type(sharding) is not SingleDeviceSharding:
+    device, *others = beside.sharding.device_set
+    if others:
         return positions
-    (device,), shifts = sharding.device_set, range(0, max(beside.shape).bit_length() or 1, _BITS)
+    shifts = range(0, max(beside.shape).bit_length() or 1, _BITS)
     return [[_digit(device, position >> shift & _LARGEST) for shift in shifts] for position in positions.tolist()]
 
 
