@@ -1,13 +1,14 @@
 """Every query against every document, by late interaction.
 
-A block keeps a tile of query tokens, which may span many queries, and a run of documents streams past it in one loop
-over their tiles. For each document it writes each token's largest product; a second small launch sums those by query.
-The matrix units limit the speed when there are many query tokens, and reading the documents when there are few.
+A block keeps a tile of query tokens, which may span many queries, and the rows of a run of documents stream past it
+with no padding between them. For each document it writes each token's largest product; a second small launch sums those
+by query. The matrix units limit the speed when there are many query tokens, and reading the documents when there are
+few.
 """
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,29 +17,50 @@ from jax.experimental import pallas as pl
 
 from apitensor._core.ranking import from_key, to_key
 from apitensor.pallas import instructions
-from apitensor.pallas.launch import Buffer, block_position, ceil_div, div_rem, has_large_shared_memory, lanes, launch
+from apitensor.pallas.launch import Buffer, block_position, ceil_div, has_large_shared_memory, lanes, launch
 from apitensor.pallas.match_tiles import STRIP, WIDEST_TILE, column_strips, load_rows, tile_products
 
-_WARP = 32
-_SLOT = 32  # A document takes whole slots of a tile's columns, and the next one goes on in the same tile.
-_FEWEST_BLOCKS = 2048
-_SUMMED_DOCUMENTS, _SUMMED_TOKENS = 32, 32
+# Tuned on an H100, on the benchmark's two workloads.
+_GROUP = 16  # columns of a tile; only a group in which a document ends is masked
+_LONGEST_RUN, _FEWEST_BLOCKS = 32, 1024
+# As many blocks as run at once would end far apart, so the last ones' work is cut into shorter runs.
+_LAST_BLOCKS, _LAST_SHORTER_BY = 264, 4
+_SUMMED_DOCUMENTS, _SUMMED_TOKENS = 16, 32
 
 
 @dataclasses.dataclass(frozen=True)
 class _Tiling:
     tokens: int
     columns: int
-    documents: int  # for one block; a warp holds their offsets
+    long_runs: int
+    long: int  # documents in each of the first runs
+    short: int  # and in each of the others
+
+    def first_document(self, run: jax.Array) -> jax.Array:
+        return run * self.short + jnp.minimum(run, self.long_runs) * (self.long - self.short)
+
+    def runs(self, count: int) -> int:
+        return self.long_runs + ceil_div(count - self.long_runs * self.long, self.short)
 
 
 def _tiling(queries: jax.Array, count: int) -> _Tiling:
-    """Tuned on an H200, on the benchmark's two workloads. Tall tiles read the documents fewer times."""
+    """Tall tiles read the documents fewer times, and long runs the queries."""
     row_bytes = min(queries.shape[1], 2 * WIDEST_TILE) * queries.dtype.itemsize
     tallest, columns = (256, 64) if row_bytes <= 256 and has_large_shared_memory() else (128, 32)
     tokens = max(64, min(tallest if row_bytes <= 512 else 64, pl.next_power_of_2(len(queries))))
-    documents = max(1, min(16, count * ceil_div(len(queries), tokens) // _FEWEST_BLOCKS))
-    return _Tiling(tokens, columns, documents)
+    token_tiles = ceil_div(len(queries), tokens)
+    long = max(1, min(_LONGEST_RUN, count * token_tiles // _FEWEST_BLOCKS))
+    long_runs = max(0, count // long - _LAST_BLOCKS // token_tiles)
+    return _Tiling(tokens, columns, long_runs, long, ceil_div(long, _LAST_SHORTER_BY))
+
+
+class _Progress(NamedTuple):
+    """The document that the columns have reached."""
+
+    best: list[jax.Array]  # of each token in each column of a strip, and if wanted the rows that gave them
+    document: jax.Array
+    end: jax.Array
+    next_end: jax.Array  # loaded early, so that nothing waits for it
 
 
 def _maximum(a: jax.Array, b: jax.Array, interpret: bool) -> jax.Array:
@@ -58,64 +80,68 @@ def token_maxima(
 ) -> list[jax.Array]:
     """Each token's best score in each document, ``[D, capacity]``, and if wanted the row that gave it.
 
-    Nothing is written for spare tokens and empty documents. Bad offsets give nonsense, but are cut to the arrays.
+    Spare tokens and empty documents get anything. Bad offsets give nonsense, but are cut to the arrays.
     """
     count, width = len(document_offsets) - 1, queries.shape[1]
     tiling, capacities = _tiling(queries, count), (len(queries), len(documents))
-    token_tiles, slots_per_tile = ceil_div(len(queries), tiling.tokens), tiling.columns // _SLOT
+    token_tiles = ceil_div(len(queries), tiling.tokens)
 
     def kernel(queries: Buffer, documents: Buffer, query_offsets: Buffer, offsets: Buffer, *results: Buffer) -> None:
         run, token_tile = block_position(token_tiles)
         tokens = token_tile * tiling.tokens + lanes(tiling.tokens)
         real_tokens = jnp.minimum(query_offsets.load(query_offsets.shape[0] - 1), capacities[0])
-        real = tokens < real_tokens
         products = tile_products(
             functools.partial(load_rows, queries, tokens, tokens < capacities[0]), width, precision
         )
+        first, last = tiling.first_document(run), jnp.minimum(tiling.first_document(run + 1), count)
 
-        members = run * tiling.documents + lanes(_WARP)
-        present = (lanes(_WARP) < tiling.documents) & (members < count)
-        starts, ends = (jnp.clip(offsets.load(members + i, mask=present), 0, capacities[1]) for i in (0, 1))
-        slots = ceil_div(jnp.maximum(ends - starts, 0), _SLOT)
-        slot_ends = jnp.cumsum(slots)
-
-        def look_up(slot: jax.Array) -> tuple[jax.Array, ...]:
-            """A slot's first row, where its document ends, and which that is; zeros past the last slot."""
-            within = slot - (slot_ends - slots)
-            owns = (within >= 0) & (within < slots)
-            return tuple(jnp.where(owns, values, 0).max() for values in (starts + within * _SLOT, ends, members))
+        def offset(document: jax.Array) -> jax.Array:
+            return jnp.clip(offsets.load(jnp.minimum(document, last)), 0, capacities[1])
 
         def nothing() -> list[jax.Array]:
             shape = (tiling.tokens, STRIP)
             return [jnp.full(shape, -jnp.inf, jnp.float32), jnp.full(shape, capacities[1], jnp.int32)][: len(results)]
 
-        def finish(best: list[jax.Array], end: jax.Array, document: jax.Array) -> list[jax.Array]:
-            for out, value in zip(results, _best_of_strips(best, end), strict=True):
-                out.store(document, tokens, value=value, mask=real)
-            return nothing()
+        def add_group(progress: _Progress, column: jax.Array, scores: jax.Array) -> _Progress:
+            def ends_here(progress: _Progress) -> jax.Array:
+                return (progress.end - _GROUP <= column) & (progress.document < last)
 
-        def add_tile(tile: jax.Array, best: list[jax.Array]) -> list[jax.Array]:
-            found = [look_up(tile * slots_per_tile + index) for index in range(slots_per_tile)]
-            slot_of, within = div_rem(lanes(tiling.columns), _SLOT)
-            rows = jnp.zeros_like(within)
-            for index, (first, end, _) in enumerate(found):
-                # Past its end a document repeats its last row, which changes no maximum and needs no mask.
-                rows = jnp.where(slot_of == index, jnp.maximum(jnp.minimum(first + within, end - 1), 0), rows)
-            scores = products(functools.partial(load_rows, documents, rows, None))
-            for (first, end, document), part in zip(found, jnp.split(scores, slots_per_tile, axis=1), strict=True):
-                for columns, strip in column_strips(first, part):
+            def take(progress: _Progress, begin: jax.Array | None = None) -> _Progress:
+                best = progress.best
+                for columns, strip in column_strips(column, scores):
+                    if begin is not None:
+                        strip = jnp.where((columns >= begin) & (columns < progress.end), strip, -jnp.inf)
                     winners = [jnp.where(strip > best[0], columns, earlier) for earlier in best[1:]]
                     best = [_maximum(best[0], strip, interpret), *winners]
-                is_last = (end > 0) & (end - first <= _SLOT)
-                best = lax.cond(is_last, finish, lambda best, *_: best, best, end, document)
-            return best
+                return progress._replace(best=best)
 
-        tiles = ceil_div(slots.sum(), slots_per_tile) * (token_tile * tiling.tokens < real_tokens)
-        lax.fori_loop(0, tiles, add_tile, nothing())
+            def finish(state: tuple[_Progress, jax.Array]) -> tuple[_Progress, jax.Array]:
+                best, document, end, next_end = take(*state)
+                for out, value in zip(results, _best_of_strips(best, end), strict=True):
+                    out.store(document, tokens, value=value, mask=tokens < real_tokens)
+                return _Progress(nothing(), document + 1, next_end, offset(document + 3)), end
+
+            def take_apart(progress: _Progress) -> _Progress:
+                return take(*lax.while_loop(lambda state: ends_here(state[0]), finish, (progress, column)))
+
+            return lax.cond(ends_here(progress), take_apart, take, progress)
+
+        start, stop = offset(first), offset(last)
+
+        def add_tile(tile: jax.Array, progress: _Progress) -> _Progress:
+            column = start + tile * tiling.columns
+            rows = column + jnp.minimum(lanes(tiling.columns), stop - 1 - column)  # faster than a mask
+            scores = products(functools.partial(load_rows, documents, rows, None))
+            for index, group in enumerate(jnp.split(scores, tiling.columns // _GROUP, axis=1)):
+                progress = add_group(progress, column + index * _GROUP, group)
+            return progress
+
+        tiles = ceil_div(jnp.maximum(stop - start, 0), tiling.columns) * (token_tile * tiling.tokens < real_tokens)
+        lax.fori_loop(0, tiles, add_tile, _Progress(nothing(), first, offset(first + 1), offset(first + 2)))
 
     results = [jax.ShapeDtypeStruct((count, len(queries)), dtype) for dtype in ["float32", "int32"][: 1 + with_winners]]
     operands = (queries, documents, query_offsets, document_offsets)
-    blocks = token_tiles * ceil_div(count, tiling.documents)
+    blocks = token_tiles * tiling.runs(count)
     return launch("maxsim", kernel, operands, results, blocks=blocks, stages=3, interpret=interpret)
 
 

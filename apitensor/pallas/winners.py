@@ -20,7 +20,7 @@ from apitensor.pallas.schedule import Pair, Tiling, launch_tiles
 
 # Tuned on an H200, on the benchmark's workloads.
 _GATHERED_ROWS = 8  # for one warp, which is a whole block: more would exchange the winners through shared memory
-_FEWEST_BLOCKS, _FEWEST_RANKS_PER_BLOCK = 16384, 32
+_FEWEST_BLOCKS, _FEWEST_RANKS_PER_BLOCK = 4096, 32
 _WITHIN_PAIRS, _ALL_AGAINST_ALL = Tiling(32, 64, stages=3), Tiling(64, 64, stages=3)
 
 

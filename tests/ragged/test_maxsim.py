@@ -8,7 +8,7 @@ import pytest
 import apitensor as xp
 from apitensor.ragged import Ragged, maxsim
 from tests.ragged.reference import TOLERANCE, random_rows
-from tests.support import assert_close
+from tests.support import KERNEL_PATH, assert_close
 
 both_ways = pytest.mark.parametrize("paired", [False, True], ids=["all against all", "paired"])
 
@@ -66,8 +66,21 @@ def test_random_lengths_agree_with_numpy(path, paired, dtype, width):
         check_against_numpy(seed, query_lengths, document_lengths, width, dtype, paired, (280, 530))
 
 
-def test_one_query_against_more_documents_than_a_block_takes(path):
-    check_against_numpy(0, [20], np.random.default_rng(0).integers(0, 9, 150), 16, "float16", paired=False)
+@pytest.mark.kernels
+def test_runs_of_many_documents_that_end_anywhere_in_a_tile(monkeypatch):
+    # The interpreter would take minutes over as many documents as it takes to make runs of both lengths.
+    monkeypatch.setattr("apitensor.pallas.maxsim._FEWEST_BLOCKS", 8)
+    monkeypatch.setattr("apitensor.pallas.maxsim._LAST_BLOCKS", 2)
+    for seed in range(3):
+        lengths = np.random.default_rng(seed).choice([0, 0, 1, 2, 7, 16, 17, 64, 70], 101)
+        lengths[24:36] = 0  # a whole run
+        with xp.implementation(KERNEL_PATH):
+            check_against_numpy(seed, [20], lengths, 16, "float16", paired=False, capacities=(None, 3000))
+
+
+@pytest.mark.gpu
+def test_thousands_of_documents(path):
+    check_against_numpy(0, [20, 300], np.random.default_rng(0).integers(0, 40, 9001), 64, "bfloat16", paired=False)
 
 
 @pytest.mark.gpu
