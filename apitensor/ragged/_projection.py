@@ -13,6 +13,8 @@ from apitensor._core.dtypes import working_dtype
 from apitensor._core.primitive import Shape, kernels
 from apitensor.ragged._trilinear import TrilinearForm
 
+_WIDEST_FOR_KERNEL = 256
+
 
 def project(x: jax.Array, w: jax.Array, precision: Any) -> jax.Array:
     hx, channels, hy = w.shape
@@ -24,6 +26,19 @@ def project_real_rows(x: jax.Array, w: jax.Array, x_offsets: jax.Array, *, preci
     """`project`, for derivatives. The spare rows of the result hold anything, and must get a cotangent of 0."""
     result = Shape((len(x) * w.shape[1], w.shape[2]), x.dtype)
     return _projection(x, w, x_offsets[-1], result=result, precision=precision)
+
+
+def _projection_xla(x: jax.Array, w: jax.Array, count: jax.Array, *, result: Shape, precision: Any) -> jax.Array:
+    return project(x, w, precision)
+
+
+def _projection_kernel(x: jax.Array, w: jax.Array, count: jax.Array, *, result: Shape, **params: Any) -> jax.Array:
+    return kernels("projection").project(x, lax.collapse(w, 1), **params).reshape(result.shape)
+
+
+def _library_is_faster(x: Shape, w: Shape, *_: Shape, **params: Any) -> str | None:
+    is_narrow_and_half = x.dtype == w.dtype != jnp.float32 and x.shape[1] <= _WIDEST_FOR_KERNEL
+    return None if is_narrow_and_half else "the library's product is faster for float32 and for wide rows"
 
 
 def _x_gradient(gradient: jax.Array, w: jax.Array, count: jax.Array, *, result: Shape, precision: Any) -> jax.Array:
@@ -52,10 +67,10 @@ def _tf32_is_slow(x: Shape, *_: Shape, **params: Any) -> str | None:
     return "the library's TF32 product is faster when both operands are transposed" if x.dtype == jnp.float32 else None
 
 
-# The other two are plain dense products, which the GPU's own library does best.
 _form = TrilinearForm()
 _projection = _form.define(
-    "match_projection", "xw->p", xla=lambda x, w, count, result, precision: project(x, w, precision), kernel=None
+    "match_projection", "xw->p", xla=_projection_xla, kernel=_projection_kernel, slower=_library_is_faster
 )
+# This is a plain dense product, which the GPU's own library does best.
 _form.define("match_x_gradient", "pw->x", xla=_x_gradient, kernel=None)
 _form.define("match_w_gradient", "xp->w", xla=_w_gradient, kernel=_w_gradient_kernel, slower=_tf32_is_slow)

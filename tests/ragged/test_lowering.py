@@ -10,7 +10,13 @@ from tests.support import kernels_in, lower_for_cuda
 
 pytestmark = pytest.mark.kernels
 
-MATCH_KERNELS = ["match_matrix", "match_projection_gradient", "match_w_gradient", "match_y_gradient"]
+MATCH_KERNELS = [
+    "match_matrix",
+    "match_projection",
+    "match_projection_gradient",
+    "match_w_gradient",
+    "match_y_gradient",
+]
 
 
 def operands(dtype, rows=640, width=100, members=()):
@@ -28,7 +34,7 @@ def main_kernels(text):
 
 @pytest.mark.parametrize(("rows", "width"), [(640, 100), (64, 128), (640, 300)])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
-def test_a_gpu_gets_one_kernel_forward_and_three_backward(dtype, rows, width):
+def test_a_gpu_gets_one_kernel_forward_and_four_backward(dtype, rows, width):
     with xp.implementation("pallas"):
         assert main_kernels(lower_for_cuda(loss_and_gradient, *operands(dtype, rows, width))) == MATCH_KERNELS
 
