@@ -25,7 +25,7 @@ from apitensor._core.scalar_function import ScalarFunction
 from apitensor.pallas.elementwise import convert, evaluate_all
 from apitensor.pallas.launch import Buffer, all_of, launch
 from apitensor.pallas.nn_layout import Layout, Pattern, Tiling, lay_out
-from apitensor.pallas.tiles import VECTOR_BYTES, strides_of, unravel, warps_for
+from apitensor.pallas.tiles import VECTOR_BYTES, strides_of, unravel
 
 _MOST_ELEMENTS_FOR_INT32 = 2**30  # The last tiles reach past the end.
 
@@ -49,7 +49,7 @@ def apply(*operands: jax.Array, function: ScalarFunction, fusion: Fusion, interp
             [outputs],
             blocks=math.prod(tiling.grid),
             interpret=interpret,
-            warps=warps_for(tiling.height * tiling.width // tiling.lanes),
+            warps=tiling.warps,
         )
     return [_add_up(partial, *result, layout, tiling) for partial, result in zip(partials, results, strict=True)]
 
@@ -149,7 +149,7 @@ class _Block:
         return lax.broadcasted_iota(self.dtype, (count, 1) if axis == 0 else (1, count), axis)
 
     def _place(self, step: Any) -> _Place:
-        height, width, _, steps, grid = self.tiling
+        height, width, _, steps, grid, _ = self.tiling
         # Blocks take turns, so that those that run together read neighbouring memory.
         rows = (step * grid[-2] + self.position[-2]) * height + self._iota(height, 0)
         columns = self.first_column + self._iota(width, 1)

@@ -12,15 +12,17 @@ class Tuning(NamedTuple):
     vectors: int  # of each array in a tile
     vector_bytes: int = VECTOR_BYTES
     fewest_blocks: int = 0  # that keep the GPU full, where a block could sum many rows
+    widest: int = 128  # vectors in a row of a tile
+    warps: int = 4
 
 
 # Tuned on an H200, on the benchmark's workloads. With many arrays, as in an LSTM, registers run short.
 _STREAMING = Tuning(256)
 _STREAMING_MANY = Tuning(128)
-_SUMMING = Tuning(128, fewest_blocks=1024)
-_SUMMING_MANY = Tuning(128, vector_bytes=8, fewest_blocks=512)
+# Narrow tiles make more blocks than run at once for the same partial sums, which evens out the multiprocessors' loads.
+_SUMMING = Tuning(256, fewest_blocks=1024, widest=16)
+_SUMMING_MANY = Tuning(256, vector_bytes=8, fewest_blocks=2048, widest=32, warps=8)
 _MANY_ARRAYS = 6
-_WIDEST = 128  # vectors in a row of a tile: one for each thread, so a sum over rows stays in its registers
 _SUMMED_BYTES = 256  # of each column, in a block: the partial sums then add about 1% to the traffic
 _FEWEST_SUMMED_ROWS = 4
 _SECTOR_BYTES = 32
@@ -48,6 +50,7 @@ class Tiling(NamedTuple):
     lanes: int  # elements in a vector
     steps: int  # tiles that a block takes, all in the same columns
     grid: tuple[int, ...]  # blocks along each axis
+    warps: int
 
 
 def lay_out(fusion: Fusion) -> tuple[Layout, Tiling]:
@@ -62,16 +65,17 @@ def lay_out(fusion: Fusion) -> tuple[Layout, Tiling]:
     itemsize = max((port.dtype.itemsize for port in streams), default=4)
     lanes = tuning.vector_bytes // itemsize
     if all(port.parts == 1 for port in ports):
-        layout = _fold_rows(layout, _SECTOR_BYTES // itemsize, _WIDEST * lanes)
+        layout = _fold_rows(layout, _SECTOR_BYTES // itemsize, tuning.widest * lanes)
 
     *outer, rows, columns = layout.shape
-    width = tile_width(columns, 4 * lanes, _WIDEST * lanes)
+    width = tile_width(columns, 4 * lanes, tuning.widest * lanes)
     height = min(tuning.vectors * lanes // width, power_of_two_from(rows))
     column_tiles, steps = ceil_div(columns, width), 1
     if tuning.fewest_blocks:
         affordable = max(_FEWEST_SUMMED_ROWS, math.prod(outer) * rows * column_tiles // tuning.fewest_blocks)
         steps = ceil_div(min(rows, affordable, _SUMMED_BYTES // itemsize), height)
-    return layout, Tiling(height, width, lanes, steps, (*outer, ceil_div(rows, height * steps), column_tiles))
+    grid = (*outer, ceil_div(rows, height * steps), column_tiles)
+    return layout, Tiling(height, width, lanes, steps, grid, max(1, min(tuning.warps, height * width // lanes // 32)))
 
 
 def _merge_axes(shape: tuple[int, ...], ports: tuple[Port, ...]) -> Layout:
