@@ -94,6 +94,11 @@ def product(a: jax.Array, b: jax.Array, axes: tuple[int, int], precision: Any) -
     return lax.dot_general(a, b, dimensions, precision=precision, preferred_element_type=jnp.float32)
 
 
+def zeros_for_product(rows: int, columns: int) -> jax.Array:
+    """Zeros that come out of a product. What is made from them can enter the next one straight from the registers."""
+    return product(jnp.zeros((rows, 16), jnp.float16), jnp.zeros((columns, 16), jnp.float16), (1, 1), None)
+
+
 def tile_products(
     left: Callable[[Any], jax.Array], width: int, precision: Any
 ) -> Callable[[Callable[[Any], jax.Array]], jax.Array]:

@@ -15,10 +15,10 @@ from jax import lax
 
 from apitensor._core.pairs import PairShape
 from apitensor.pallas.launch import Buffer, block_position, ceil_div, div_rem, lanes, launch
-from apitensor.pallas.match_tiles import load_rows, pieces_of, product, store_rows, tile_width
+from apitensor.pallas.match_tiles import load_rows, pieces_of, product, store_rows, tile_width, zeros_for_product
 from apitensor.pallas.schedule import Pair, Tiling, launch_tiles
 
-# Tuned on an H200, on the benchmark's workloads.
+# Tuned on an H100 and an H200, on the benchmark's workloads.
 _GATHERED_ROWS = 8  # for one warp, which is a whole block: more would exchange the winners through shared memory
 _FEWEST_BLOCKS, _FEWEST_RANKS_PER_BLOCK = 4096, 32
 _WITHIN_PAIRS, _ALL_AGAINST_ALL = Tiling(32, 64, stages=3), Tiling(64, 64, stages=3)
@@ -87,16 +87,18 @@ def y_gradient(
         if all_against_all:
             start, count, ranks = 0, x_offsets.load(x_offsets.shape[0] - 1), [pair.number]  # type: ignore[assignment]
 
+        nothing = zeros_for_product(tiling.columns, tiling.rows)
+
         def add_tile(step: jax.Array, total: jax.Array) -> jax.Array:
             within = step * tiling.rows + lanes(tiling.rows)
             sources, real = start + within, within < count
             # A mask that is the same for every array keeps these loads wide.
             inside = sources < weights.shape[1]
-            spread = jnp.zeros((tiling.columns, tiling.rows), rows.dtype)
+            spread = nothing
             for rank in ranks:
-                leads_here = winners.load(rank, sources, mask=inside, other=-1)[None, :] == targets[:, None]
-                spread = jnp.where(leads_here, weights.load(rank, sources, mask=inside).astype(rows.dtype), spread)
-            return total + product(spread, load_rows(rows, sources, real, piece), (1, 0), precision)
+                leads_here = winners.load(rank, sources, mask=inside)[None, :] == targets[:, None]
+                spread = jnp.where(leads_here, weights.load(rank, sources, mask=inside).astype(jnp.float32), spread)
+            return total + product(spread.astype(rows.dtype), load_rows(rows, sources, real, piece), (1, 0), precision)
 
         total = jnp.zeros((tiling.columns, tile_width(width)), jnp.float32)
         total = lax.fori_loop(0, ceil_div(count, tiling.rows), add_tile, total)

@@ -21,16 +21,14 @@ from apitensor._core.scalar_function import ScalarFunction
 from apitensor.ragged import _topk_xla
 from apitensor.ragged._offsets import lay_out_pairs, locate, pairs_hold, take_rows
 from apitensor.ragged._trilinear import why_no_product_kernel
-from apitensor.ragged._winners import won_products
-
-_MOST_RANKS_IN_KERNEL = 16  # Each rank takes registers.
+from apitensor.ragged._winners import MOST_RANKS_IN_KERNEL, won_products
 
 
 def _unsupported(
     *operands: Shape, shape: PairShape, ks: tuple[int, ...], activation: Any = None, precision: Any = None, **_: Any
 ) -> str | None:
-    if shape.ranks(ks) > _MOST_RANKS_IN_KERNEL:
-        return f"the kernel takes k up to {_MOST_RANKS_IN_KERNEL}, not {ks[-1]}"
+    if shape.ranks(ks) > MOST_RANKS_IN_KERNEL:
+        return f"the kernel takes k up to {MOST_RANKS_IN_KERNEL}, not {ks[-1]}"
     if len(operands) > 4:
         return "the activation uses arrays besides its argument"
     if activation is not None and not kernels("elementwise").can_evaluate(activation):

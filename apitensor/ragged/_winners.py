@@ -17,6 +17,7 @@ from apitensor._core.primitive import Shape, kernels
 from apitensor.ragged._offsets import missing_unless, pairs_hold, take_rows
 from apitensor.ragged._trilinear import TrilinearForm
 
+MOST_RANKS_IN_KERNEL = 16  # Each rank takes registers, and code of its own.
 _GATHERED_AT_ONCE = 2**20  # elements, which bounds the XLA path's temporary memory
 
 
@@ -76,6 +77,12 @@ def _row_gradient_kernel(*operands: jax.Array, result: Shape, interpret: bool, *
     return kernels("winners").row_gradient(*operands, dtype=result.dtype, interpret=interpret)
 
 
+def _too_many_ranks(weights: Shape, *_: Shape, all_against_all: bool, **params: Any) -> str | None:
+    if all_against_all or len(weights) <= MOST_RANKS_IN_KERNEL:
+        return None
+    return f"the kernel compiles slowly for k above {MOST_RANKS_IN_KERNEL}"
+
+
 _form = TrilinearForm()
 _products = _form.define("winners_products", "ry->g", xla=_products_xla, kernel=None)
 _form.define(
@@ -89,4 +96,5 @@ _form.define(
     "gr->y",
     xla=_nan_for_bad_offsets(_y_gradient_xla),
     kernel=lambda *operands, **params: kernels("winners").y_gradient(*operands, **params),
+    slower=_too_many_ranks,
 )

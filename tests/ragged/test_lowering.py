@@ -68,3 +68,10 @@ def test_poolings_are_kernels_forward_and_backward(name, dtype, width):
     assert name in main_kernels(lower_for_cuda(loss, *shapes))
     backward = {"winners_row_gradient", "winners_y_gradient"} if name != "topk_mean" else {"match_y_gradient"}
     assert {name, *backward} <= set(main_kernels(lower_for_cuda(jax.grad(loss, (0, 1, 2)), *shapes)))
+
+
+def test_the_gradient_for_a_large_k_gets_no_kernel_that_grows_with_k():
+    def loss(x, w, y, x_offsets, y_offsets):
+        return ragged.match_topk(ragged.Ragged(x, x_offsets), w, ragged.Ragged(y, y_offsets), (500,)).values.sum()
+
+    assert "winners_y_gradient" not in kernels_in(lower_for_cuda(jax.grad(loss, 2), *operands("bfloat16")))
