@@ -16,11 +16,12 @@ class Tuning(NamedTuple):
     warps: int = 4
 
 
-# Tuned on an H200, on the benchmark's workloads. With many arrays, as in an LSTM, registers run short.
+# Tuned on an H100 and an H200, on the benchmark's workloads. With many arrays, as in an LSTM, registers run short.
 _STREAMING = Tuning(256)
 _STREAMING_MANY = Tuning(128)
+_UNALIGNED_MANY = Tuning(128, vector_bytes=4)  # Each element then needs an address of its own.
 # Narrow tiles make more blocks than run at once for the same partial sums, which evens out the multiprocessors' loads.
-_SUMMING = Tuning(256, fewest_blocks=1024, widest=16)
+_SUMMING = Tuning(512, fewest_blocks=1024, widest=32, warps=16)
 _SUMMING_MANY = Tuning(256, vector_bytes=8, fewest_blocks=2048, widest=32, warps=8)
 _MANY_ARRAYS = 6
 _SUMMED_BYTES = 256  # of each column, in a block: the partial sums then add about 1% to the traffic
@@ -58,13 +59,16 @@ def lay_out(fusion: Fusion) -> tuple[Layout, Tiling]:
     layout = _merge_axes(fusion.shape, ports)
     streams = [port for port, pattern in zip(ports, layout.patterns, strict=True) if all(pattern[-2:])]
     many = sum(port.parts for port in streams) >= _MANY_ARRAYS
-    if all(pattern[-2] for pattern in layout.patterns[len(fusion.operands) :]):
-        tuning = _STREAMING_MANY if many else _STREAMING
-    else:
-        tuning = _SUMMING_MANY if many else _SUMMING
     itemsize = max((port.dtype.itemsize for port in streams), default=4)
-    lanes = tuning.vector_bytes // itemsize
-    if all(port.parts == 1 for port in ports):
+    can_fold = all(port.parts == 1 for port in ports)
+    if not all(pattern[-2] for pattern in layout.patterns[len(fusion.operands) :]):
+        tuning = _SUMMING_MANY if many else _SUMMING
+    elif many:
+        tuning = _STREAMING_MANY if can_fold or layout.shape[-1] * itemsize % VECTOR_BYTES == 0 else _UNALIGNED_MANY
+    else:
+        tuning = _STREAMING
+    lanes = max(1, tuning.vector_bytes // itemsize)
+    if can_fold:
         layout = _fold_rows(layout, _SECTOR_BYTES // itemsize, tuning.widest * lanes)
 
     *outer, rows, columns = layout.shape
