@@ -25,7 +25,7 @@ _GROUP = 16  # columns of a tile; only a group in which a document ends is maske
 _LONGEST_RUN, _FEWEST_BLOCKS = 32, 1024
 # As many blocks as run at once would end far apart, so the last ones' work is cut into shorter runs.
 _LAST_BLOCKS, _LAST_SHORTER_BY = 264, 4
-_SUMMED_DOCUMENTS, _SUMMED_TOKENS = 16, 32
+_SUMMED_DOCUMENTS, _SUMMED_TOKENS = 32, 32
 
 
 @dataclasses.dataclass(frozen=True)
