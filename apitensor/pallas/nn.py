@@ -31,7 +31,7 @@ _MOST_ELEMENTS_FOR_INT32 = 2**30  # The last tiles reach past the end.
 
 
 def apply(*operands: jax.Array, function: ScalarFunction, fusion: Fusion, interpret: bool) -> list[jax.Array]:
-    layout, tiling = lay_out(fusion)
+    layout, tiling = lay_out(fusion, function)
     # A vector that is added to each row has to be repeated for the rows that are folded together.
     inputs = [
         jnp.tile(x.reshape(-1), layout.fold) if pattern == (False, True) else x.reshape(-1)

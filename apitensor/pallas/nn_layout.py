@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from apitensor._core.fusion import Fusion, Port
+from apitensor._core.scalar_function import ScalarFunction, equations
 from apitensor.pallas.launch import ceil_div
 from apitensor.pallas.tiles import VECTOR_BYTES, power_of_two_from, tile_width
 
@@ -23,6 +24,11 @@ _UNALIGNED_MANY = Tuning(128, vector_bytes=4)  # Each element then needs an addr
 # Narrow tiles make more blocks than run at once for the same partial sums, which evens out the multiprocessors' loads.
 _SUMMING = Tuning(512, fewest_blocks=1024, widest=32, warps=16)
 _SUMMING_MANY = Tuning(256, vector_bytes=8, fewest_blocks=2048, widest=32, warps=8)
+_ONLY_SUMMING = Tuning(128, fewest_blocks=1024)
+# A sine is some hundred instructions long, for the sake of large arguments, so each thread takes fewer elements.
+_STREAMING_SINES = Tuning(256, vector_bytes=8, warps=8)
+_SUMMING_SINES = Tuning(512, vector_bytes=8, fewest_blocks=1024, widest=64, warps=16)
+_SINES = frozenset({"sin", "cos", "tan"})
 _MANY_ARRAYS = 6
 _SUMMED_BYTES = 256  # of each column, in a block: the partial sums then add about 1% to the traffic
 _FEWEST_SUMMED_ROWS = 4
@@ -54,19 +60,23 @@ class Tiling(NamedTuple):
     warps: int
 
 
-def lay_out(fusion: Fusion) -> tuple[Layout, Tiling]:
+def lay_out(fusion: Fusion, function: ScalarFunction) -> tuple[Layout, Tiling]:
     ports = (*fusion.operands, *fusion.results)
     layout = _merge_axes(fusion.shape, ports)
     streams = [port for port, pattern in zip(ports, layout.patterns, strict=True) if all(pattern[-2:])]
     many = sum(port.parts for port in streams) >= _MANY_ARRAYS
     itemsize = max((port.dtype.itemsize for port in streams), default=4)
     can_fold = all(port.parts == 1 for port in ports)
-    if not all(pattern[-2] for pattern in layout.patterns[len(fusion.operands) :]):
-        tuning = _SUMMING_MANY if many else _SUMMING
-    elif many:
-        tuning = _STREAMING_MANY if can_fold or layout.shape[-1] * itemsize % VECTOR_BYTES == 0 else _UNALIGNED_MANY
-    else:
+    have_rows = [pattern[-2] for pattern in layout.patterns[len(fusion.operands) :]]
+    if many:
+        aligned = can_fold or layout.shape[-1] * itemsize % VECTOR_BYTES == 0
+        tuning = (_STREAMING_MANY if aligned else _UNALIGNED_MANY) if all(have_rows) else _SUMMING_MANY
+    elif itemsize < 4 and any(x.primitive.name in _SINES for x in equations(function.jaxpr)):
+        tuning = _STREAMING_SINES if all(have_rows) else _SUMMING_SINES
+    elif all(have_rows):
         tuning = _STREAMING
+    else:
+        tuning = _SUMMING if any(have_rows) else _ONLY_SUMMING
     lanes = max(1, tuning.vector_bytes // itemsize)
     if can_fold:
         layout = _fold_rows(layout, _SECTOR_BYTES // itemsize, tuning.widest * lanes)

@@ -45,6 +45,21 @@ def test_a_bias_and_its_gradient_for_any_shape(path, shape, dtype):
     assert_array_equal(jax.jit(both)(*arguments)[2], results[2])
 
 
+@pytest.mark.parametrize("shape", [(300, 1024), (131, 2047)], ids=str)
+def test_a_fused_sine_of_16_bit_floats(path, shape):
+    """Such a function has tiles of its own."""
+    x, a, cotangent = normal(shape, shape[-1:], shape, dtype="bfloat16")
+
+    def both(x, a, cotangent):
+        result, pull_back = jax.vjp(nn.fuse(lambda x, a: a * xp.sin(x)), x, a)
+        return result, *pull_back(cotangent)
+
+    results = jax.jit(both)(*(jnp.asarray(each, "bfloat16") for each in (x, a, cotangent)))
+    expected = a * np.sin(x), cotangent * a * np.cos(x), (cotangent * np.sin(x)).sum(0)
+    for result, wanted in zip(results, expected, strict=True):
+        assert_close(result, wanted, TOLERANCE["bfloat16"])
+
+
 def test_empty_arrays(path):
     assert nn.mish(jnp.zeros((0, 3)), bias=jnp.zeros(3)).shape == (0, 3)
     assert jax.grad(lambda bias: nn.silu(jnp.zeros((0, 2)), bias=bias).sum())(jnp.ones(2)).tolist() == [0, 0]
