@@ -26,12 +26,14 @@ _LONGEST_RUN, _FEWEST_BLOCKS = 32, 1024
 # As many blocks as run at once would end far apart, so the last ones' work is cut into shorter runs.
 _LAST_BLOCKS, _LAST_SHORTER_BY = 264, 4
 _SUMMED_DOCUMENTS, _SUMMED_TOKENS = 32, 32
+_CHECKED_OFFSETS = 1024
 
 
 @dataclasses.dataclass(frozen=True)
 class _Tiling:
     tokens: int
     columns: int
+    stages: int
     long_runs: int
     long: int  # documents in each of the first runs
     short: int  # and in each of the others
@@ -51,7 +53,7 @@ def _tiling(queries: jax.Array, count: int) -> _Tiling:
     token_tiles = ceil_div(len(queries), tokens)
     long = max(1, min(_LONGEST_RUN, count * token_tiles // _FEWEST_BLOCKS))
     long_runs = max(0, count // long - _LAST_BLOCKS // token_tiles)
-    return _Tiling(tokens, columns, long_runs, long, ceil_div(long, _LAST_SHORTER_BY))
+    return _Tiling(tokens, columns, 3, long_runs, long, ceil_div(long, _LAST_SHORTER_BY))
 
 
 class _Progress(NamedTuple):
@@ -78,7 +80,7 @@ def token_maxima(
     precision: Any,
     interpret: bool,
 ) -> list[jax.Array]:
-    """Each token's best score in each document, ``[D, capacity]``, and if wanted the row that gave it.
+    """Whether the offsets hold, each token's best score in each document, ``[D, capacity]``, and if wanted its row.
 
     Spare tokens and empty documents get anything. Bad offsets give nonsense, but are cut to the arrays.
     """
@@ -86,7 +88,9 @@ def token_maxima(
     tiling, capacities = _tiling(queries, count), (len(queries), len(documents))
     token_tiles = ceil_div(len(queries), tiling.tokens)
 
-    def kernel(queries: Buffer, documents: Buffer, query_offsets: Buffer, offsets: Buffer, *results: Buffer) -> None:
+    def kernel(
+        queries: Buffer, documents: Buffer, query_offsets: Buffer, offsets: Buffer, valid: Buffer, *results: Buffer
+    ) -> None:
         run, token_tile = block_position(token_tiles)
         tokens = token_tile * tiling.tokens + lanes(tiling.tokens)
         real_tokens = jnp.minimum(query_offsets.load(query_offsets.shape[0] - 1), capacities[0])
@@ -139,10 +143,27 @@ def token_maxima(
         tiles = ceil_div(jnp.maximum(stop - start, 0), tiling.columns) * (token_tile * tiling.tokens < real_tokens)
         lax.fori_loop(0, tiles, add_tile, _Progress(nothing(), first, offset(first + 1), offset(first + 2)))
 
+        @pl.when(pl.program_id(0) == 0)  # It ends long before the last block, so the check costs no time.
+        def _() -> None:
+            valid.store(0, value=_offsets_hold(query_offsets, capacities[0]) & _offsets_hold(offsets, capacities[1]))
+
     results = [jax.ShapeDtypeStruct((count, len(queries)), dtype) for dtype in ["float32", "int32"][: 1 + with_winners]]
+    results = [jax.ShapeDtypeStruct((1,), jnp.int32), *results]
     operands = (queries, documents, query_offsets, document_offsets)
     blocks = token_tiles * tiling.runs(count)
-    return launch("maxsim", kernel, operands, results, blocks=blocks, stages=3, interpret=interpret)
+    return launch("maxsim", kernel, operands, results, blocks=blocks, stages=tiling.stages, interpret=interpret)
+
+
+def _offsets_hold(offsets: Buffer, capacity: int) -> jax.Array:
+    count = offsets.shape[0] - 1
+
+    def add_falls(step: jax.Array, falls: jax.Array) -> jax.Array:
+        at = step * _CHECKED_OFFSETS + lanes(_CHECKED_OFFSETS)
+        start, end = (offsets.load(at + side, mask=at < count) for side in (0, 1))
+        return jnp.where(end < start, 1, falls)
+
+    falls = lax.fori_loop(0, ceil_div(count, _CHECKED_OFFSETS), add_falls, jnp.zeros(_CHECKED_OFFSETS, jnp.int32))
+    return (offsets.load(0) == 0) & (falls.max() == 0) & (offsets.load(count) <= capacity)
 
 
 def _best_of_strips(best: list[jax.Array], end: jax.Array) -> list[jax.Array]:
@@ -176,6 +197,6 @@ def sum_by_query(
         total = jnp.where(empty & (end > start), -jnp.inf, total)
         scores.store(query, members, value=jnp.where(is_valid == 1, total, jnp.nan), mask=real)
 
-    operands = (maxima, query_offsets, document_offsets, valid.astype(jnp.int32)[None])
+    operands = (maxima, query_offsets, document_offsets, valid)
     result, blocks = jax.ShapeDtypeStruct((queries, count), jnp.float32), queries * ceil_div(count, _SUMMED_DOCUMENTS)
     return launch("maxsim_sum", kernel, operands, result, blocks=blocks, warps=1, interpret=interpret)

@@ -31,8 +31,7 @@ def _kernel(*operands: jax.Array, shape: PairShape, interpret: bool, **params: A
     queries, _, query_offsets, document_offsets = operands
     if not (len(queries) and len(query_offsets) > 1 and len(document_offsets) > 1):  # There is no product to take.
         return _maxsim_xla.all_against_all(*operands, shape=shape, **params)
-    maxima, *winners = kernels("maxsim").token_maxima(*operands, interpret=interpret, **params)
-    valid = pairs_hold(query_offsets, document_offsets, shape)
+    valid, maxima, *winners = kernels("maxsim").token_maxima(*operands, interpret=interpret, **params)
     return [
         kernels("maxsim").sum_by_query(maxima, query_offsets, document_offsets, valid, interpret=interpret),
         *winners,

@@ -97,6 +97,14 @@ def test_sides_with_no_sequences_or_no_rows(path, query_lengths, document_length
     )
 
 
+def test_one_fall_among_many_offsets_makes_every_score_nan(path):
+    rows, offsets = jnp.ones((1030, 4)), jnp.arange(1031)
+    score = jax.jit(lambda offsets: maxsim(Ragged(rows[:1], [0, 1]), Ragged(rows, offsets)))
+    assert (score(offsets) == 4).all()
+    for at in (2, 1024, 1025, 1030):
+        assert np.isnan(score(offsets.at[at].add(-2))).all()
+
+
 @both_ways
 def test_padding_never_scores(path, paired):
     query = Ragged.from_padded(xp.asarray([[[1.0, 0], [0, 0]]]), [1], capacity=2)
