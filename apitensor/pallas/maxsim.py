@@ -20,11 +20,23 @@ from apitensor.pallas import instructions
 from apitensor.pallas.launch import Buffer, block_position, ceil_div, has_large_shared_memory, lanes, launch
 from apitensor.pallas.match_tiles import STRIP, WIDEST_TILE, column_strips, load_rows, tile_products
 
+
+class _Tuning(NamedTuple):
+    columns: int
+    stages: int = 3
+    longest_run: int = 32
+    # As many blocks as run at once would end far apart, so the last ones' work is cut into shorter runs.
+    last_blocks: int = 264
+    last_shorter_by: int = 4
+
+
 # Tuned on an H100, on the benchmark's two workloads.
+_MANY_TOKENS = _Tuning(64)
+_FEW_TOKENS = _Tuning(64)
+_WIDE_ROWS = _Tuning(32)
+_FEWEST_TOKENS = 64  # in a tile
 _GROUP = 16  # columns of a tile; only a group in which a document ends is masked
-_LONGEST_RUN, _FEWEST_BLOCKS = 32, 1024
-# As many blocks as run at once would end far apart, so the last ones' work is cut into shorter runs.
-_LAST_BLOCKS, _LAST_SHORTER_BY = 264, 4
+_FEWEST_BLOCKS = 1024
 _SUMMED_DOCUMENTS, _SUMMED_TOKENS = 32, 32
 _CHECKED_OFFSETS = 1024
 
@@ -48,12 +60,15 @@ class _Tiling:
 def _tiling(queries: jax.Array, count: int) -> _Tiling:
     """Tall tiles read the documents fewer times, and long runs the queries."""
     row_bytes = min(queries.shape[1], 2 * WIDEST_TILE) * queries.dtype.itemsize
-    tallest, columns = (256, 64) if row_bytes <= 256 and has_large_shared_memory() else (128, 32)
-    tokens = max(64, min(tallest if row_bytes <= 512 else 64, pl.next_power_of_2(len(queries))))
+    if row_bytes <= 256 and has_large_shared_memory():
+        tallest, tuning = 256, _FEW_TOKENS if len(queries) <= _FEWEST_TOKENS else _MANY_TOKENS
+    else:
+        tallest, tuning = 128 if row_bytes <= 512 else 64, _WIDE_ROWS
+    tokens = max(_FEWEST_TOKENS, min(tallest, pl.next_power_of_2(len(queries))))
     token_tiles = ceil_div(len(queries), tokens)
-    long = max(1, min(_LONGEST_RUN, count * token_tiles // _FEWEST_BLOCKS))
-    long_runs = max(0, count // long - _LAST_BLOCKS // token_tiles)
-    return _Tiling(tokens, columns, 3, long_runs, long, ceil_div(long, _LAST_SHORTER_BY))
+    long = max(1, min(tuning.longest_run, count * token_tiles // _FEWEST_BLOCKS))
+    long_runs = max(0, count // long - tuning.last_blocks // token_tiles)
+    return _Tiling(tokens, tuning.columns, tuning.stages, long_runs, long, ceil_div(long, tuning.last_shorter_by))
 
 
 class _Progress(NamedTuple):

@@ -24,10 +24,9 @@ _UNALIGNED_MANY = Tuning(128, vector_bytes=4)  # Each element then needs an addr
 # Narrow tiles make more blocks than run at once for the same partial sums, which evens out the multiprocessors' loads.
 _SUMMING = Tuning(512, fewest_blocks=1024, widest=32, warps=16)
 _SUMMING_MANY = Tuning(256, vector_bytes=8, fewest_blocks=2048, widest=32, warps=8)
-_ONLY_SUMMING = Tuning(128, fewest_blocks=1024)
+_ONLY_SUMMING, _ONLY_SUMMING_NARROW = Tuning(256, fewest_blocks=1024), Tuning(128, fewest_blocks=1024)
 # A sine is some hundred instructions long, for the sake of large arguments, so each thread takes fewer elements.
-_STREAMING_SINES = Tuning(256, vector_bytes=8, warps=8)
-_SUMMING_SINES = Tuning(512, vector_bytes=8, fewest_blocks=1024, widest=64, warps=16)
+_SUMMING_SINES = Tuning(256, vector_bytes=8, fewest_blocks=1024, widest=64, warps=8)
 _SINES = frozenset({"sin", "cos", "tan"})
 _MANY_ARRAYS = 6
 _SUMMED_BYTES = 256  # of each column, in a block: the partial sums then add about 1% to the traffic
@@ -71,12 +70,13 @@ def lay_out(fusion: Fusion, function: ScalarFunction) -> tuple[Layout, Tiling]:
     if many:
         aligned = can_fold or layout.shape[-1] * itemsize % VECTOR_BYTES == 0
         tuning = (_STREAMING_MANY if aligned else _UNALIGNED_MANY) if all(have_rows) else _SUMMING_MANY
-    elif itemsize < 4 and any(x.primitive.name in _SINES for x in equations(function.jaxpr)):
-        tuning = _STREAMING_SINES if all(have_rows) else _SUMMING_SINES
     elif all(have_rows):
         tuning = _STREAMING
+    elif not any(have_rows):
+        tuning = _ONLY_SUMMING_NARROW if itemsize < 4 else _ONLY_SUMMING
     else:
-        tuning = _SUMMING if any(have_rows) else _ONLY_SUMMING
+        has_sines = any(x.primitive.name in _SINES for x in equations(function.jaxpr))
+        tuning = _SUMMING_SINES if has_sines and itemsize < 4 else _SUMMING
     lanes = max(1, tuning.vector_bytes // itemsize)
     if can_fold:
         layout = _fold_rows(layout, _SECTOR_BYTES // itemsize, tuning.widest * lanes)
