@@ -127,6 +127,16 @@ def test_pack_gives_one_flat_leaf_for_each_dtype_and_unpack_undoes_it():
     assert_trees_close(packed.unpack(), params, 0)
 
 
+def test_many_leaves_unpack_in_stages_as_on_a_gpu(monkeypatch):
+    monkeypatch.setitem(optim._packed._MOST_PARTS, jax.default_backend(), 3)
+    rng = np.random.default_rng(0)
+    stacked = [rng.standard_normal((2, size % 4, 3), np.float32) for size in range(14)]
+    packed = jax.vmap(optim.pack)(stacked)
+    assert_trees_close(packed.unpack(), stacked, 0)
+    grads = jax.jit(jax.vmap(jax.grad(lambda packed: sum((x**2).sum() for x in packed.unpack()))))(packed)
+    assert_trees_close(grads.unpack(), [2 * x for x in stacked], 0)
+
+
 def test_a_gradient_through_unpack_is_packed():
     params = {"w": np.float32([[1, 2]]), "b": np.float32(3)}
     grads = jax.jit(jax.grad(lambda packed: (packed.unpack()["w"] ** 2).sum()))(optim.pack(params))
