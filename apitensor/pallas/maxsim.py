@@ -23,7 +23,6 @@ from apitensor.pallas.match_tiles import STRIP, WIDEST_TILE, column_strips, load
 
 class _Tuning(NamedTuple):
     columns: int
-    stages: int = 3
     longest_run: int = 32
     # As many blocks as run at once would end far apart, so the last ones' work is cut into shorter runs.
     last_blocks: int = 264
@@ -32,7 +31,7 @@ class _Tuning(NamedTuple):
 
 # Tuned on an H100, on the benchmark's two workloads.
 _MANY_TOKENS = _Tuning(64)
-_FEW_TOKENS = _Tuning(64)
+_FEW_TOKENS = _Tuning(64, longest_run=2, last_blocks=396, last_shorter_by=2)  # Blocks then read neighbouring memory.
 _WIDE_ROWS = _Tuning(32)
 _FEWEST_TOKENS = 64  # in a tile
 _GROUP = 16  # columns of a tile; only a group in which a document ends is masked
@@ -45,7 +44,6 @@ _CHECKED_OFFSETS = 1024
 class _Tiling:
     tokens: int
     columns: int
-    stages: int
     long_runs: int
     long: int  # documents in each of the first runs
     short: int  # and in each of the others
@@ -68,7 +66,7 @@ def _tiling(queries: jax.Array, count: int) -> _Tiling:
     token_tiles = ceil_div(len(queries), tokens)
     long = max(1, min(tuning.longest_run, count * token_tiles // _FEWEST_BLOCKS))
     long_runs = max(0, count // long - tuning.last_blocks // token_tiles)
-    return _Tiling(tokens, tuning.columns, tuning.stages, long_runs, long, ceil_div(long, tuning.last_shorter_by))
+    return _Tiling(tokens, tuning.columns, long_runs, long, ceil_div(long, tuning.last_shorter_by))
 
 
 class _Progress(NamedTuple):
@@ -166,7 +164,7 @@ def token_maxima(
     results = [jax.ShapeDtypeStruct((1,), jnp.int32), *results]
     operands = (queries, documents, query_offsets, document_offsets)
     blocks = token_tiles * tiling.runs(count)
-    return launch("maxsim", kernel, operands, results, blocks=blocks, stages=tiling.stages, interpret=interpret)
+    return launch("maxsim", kernel, operands, results, blocks=blocks, stages=3, interpret=interpret)
 
 
 def _offsets_hold(offsets: Buffer, capacity: int) -> jax.Array:
