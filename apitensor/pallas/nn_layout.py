@@ -6,7 +6,7 @@ from typing import NamedTuple
 from apitensor._core.fusion import Fusion, Port
 from apitensor._core.scalar_function import ScalarFunction, equations
 from apitensor.pallas.launch import ceil_div
-from apitensor.pallas.tiles import VECTOR_BYTES, power_of_two_from, tile_width
+from apitensor.pallas.tiles import VECTOR_BYTES, power_of_two_from, tile_width, warps_for
 
 
 class Tuning(NamedTuple):
@@ -66,17 +66,9 @@ def lay_out(fusion: Fusion, function: ScalarFunction) -> tuple[Layout, Tiling]:
     many = sum(port.parts for port in streams) >= _MANY_ARRAYS
     itemsize = max((port.dtype.itemsize for port in streams), default=4)
     can_fold = all(port.parts == 1 for port in ports)
+    aligned = can_fold or layout.shape[-1] * itemsize % VECTOR_BYTES == 0
     have_rows = [pattern[-2] for pattern in layout.patterns[len(fusion.operands) :]]
-    if many:
-        aligned = can_fold or layout.shape[-1] * itemsize % VECTOR_BYTES == 0
-        tuning = (_STREAMING_MANY if aligned else _UNALIGNED_MANY) if all(have_rows) else _SUMMING_MANY
-    elif all(have_rows):
-        tuning = _STREAMING
-    elif not any(have_rows):
-        tuning = _ONLY_SUMMING_NARROW if itemsize < 4 else _ONLY_SUMMING
-    else:
-        has_sines = any(x.primitive.name in _SINES for x in equations(function.jaxpr))
-        tuning = _SUMMING_SINES if has_sines and itemsize < 4 else _SUMMING
+    tuning = _tuning(function, have_rows, many=many, aligned=aligned, narrow=itemsize < 4)
     lanes = max(1, tuning.vector_bytes // itemsize)
     if can_fold:
         layout = _fold_rows(layout, _SECTOR_BYTES // itemsize, tuning.widest * lanes)
@@ -89,7 +81,22 @@ def lay_out(fusion: Fusion, function: ScalarFunction) -> tuple[Layout, Tiling]:
         affordable = max(_FEWEST_SUMMED_ROWS, math.prod(outer) * rows * column_tiles // tuning.fewest_blocks)
         steps = ceil_div(min(rows, affordable, _SUMMED_BYTES // itemsize), height)
     grid = (*outer, ceil_div(rows, height * steps), column_tiles)
-    return layout, Tiling(height, width, lanes, steps, grid, max(1, min(tuning.warps, height * width // lanes // 32)))
+    return layout, Tiling(height, width, lanes, steps, grid, warps_for(height * width // lanes, tuning.warps))
+
+
+def _tuning(function: ScalarFunction, have_rows: list[bool], *, many: bool, aligned: bool, narrow: bool) -> Tuning:
+    """``have_rows`` says of each result that it is not summed over the rows."""
+    if all(have_rows):
+        if many:
+            return _STREAMING_MANY if aligned else _UNALIGNED_MANY
+        return _STREAMING
+    if many:
+        return _SUMMING_MANY
+    if not any(have_rows):
+        return _ONLY_SUMMING_NARROW if narrow else _ONLY_SUMMING
+    if narrow and any(x.primitive.name in _SINES for x in equations(function.jaxpr)):
+        return _SUMMING_SINES
+    return _SUMMING
 
 
 def _merge_axes(shape: tuple[int, ...], ports: tuple[Port, ...]) -> Layout:

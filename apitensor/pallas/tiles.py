@@ -11,7 +11,7 @@ from jax import lax
 
 VECTOR_BYTES = 16  # the widest access that a thread can make
 
-_MOST_WARPS = 4  # More were no faster on an H200.
+_MOST_WARPS = 4  # More were no faster on an H200, where nothing is summed.
 _LARGEST_WASTE = 1.13  # the width that a row's tiles cover, over the row's own
 
 
@@ -35,9 +35,9 @@ def tile_width(columns: int, narrowest: int, widest: int) -> int:
     return width
 
 
-def warps_for(vectors: int) -> int:
+def warps_for(vectors: int, most: int = _MOST_WARPS) -> int:
     """For a tile of that many vectors."""
-    return max(1, min(_MOST_WARPS, vectors // 32))
+    return max(1, min(most, vectors // 32))
 
 
 def divide(x: jax.Array, divisor: int) -> tuple[jax.Array, jax.Array]:
