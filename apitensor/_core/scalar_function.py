@@ -79,7 +79,7 @@ class ScalarFunction:
 
 
 def approximately(formula: Callable[..., Any]) -> Callable[..., Any]:
-    """``formula``, which a kernel may compute with the GPU's fast exp, log and reciprocal, good to about 2e-6."""
+    """``formula``, which a kernel may compute with the GPU's fast exp, log, sine and reciprocal, good to about 2e-6."""
 
     def scope(*arguments: jax.Array) -> Any:
         return formula(*arguments)

@@ -16,7 +16,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal
 from apitensor._core.dtypes import HALF, KINDS, bool_, float32, working_dtype
 from apitensor._core.extremes import apitensor_keep_nan
 from apitensor._core.scalar_function import APPROXIMATE_SCOPE, ScalarFunction, called_jaxpr, equations, types_in
-from apitensor.pallas import instructions
+from apitensor.pallas import instructions, sines
 
 DTYPES = frozenset((bool_, *KINDS["integral"], *KINDS["real floating"]))
 
@@ -180,6 +180,8 @@ def _apply(equation: JaxprEqn, operands: list[jax.Array], interpret: bool, appro
     if operands[0].dtype == float32:
         if approximate and (formula := instructions.approximate_formula(name, len(operands))) is not None:
             return _replay(formula, operands, operands[0].shape, interpret, approximate)[0]
+        if approximate and name in sines.PHASES and not interpret:
+            return sines.sine(operands[0], sines.PHASES[name])
         instruction = instructions.EXACT.get(name) or (
             approximate and instructions.approximate_instruction(name, params)
         )

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -29,15 +29,18 @@ _APPROXIMATE = {
 }
 
 
-def emit(instruction: str, *operands: jax.Array) -> jax.Array:
-    """One PTX instruction on each element. The interpreter cannot run it."""
+def assemble(text: str, constraints: Sequence[str], operands: Sequence[Any], dtype: Any, pack: int = 1) -> jax.Array:
+    """PTX with one result, run on ``pack`` elements at a time. The interpreter cannot run it."""
+    result = jax.ShapeDtypeStruct(operands[0].shape, dtype)
     return triton().elementwise_inline_asm(
-        f"{instruction}.f32 {', '.join(f'${place}' for place in range(len(operands) + 1))};",
-        args=operands,
-        constraints="=f" + ",f" * len(operands),
-        pack=1,
-        result_shape_dtypes=[jax.ShapeDtypeStruct(operands[0].shape, jnp.float32)],
+        text, args=operands, constraints=",".join(constraints), pack=pack, result_shape_dtypes=[result]
     )[0]
+
+
+def emit(instruction: str, *operands: jax.Array) -> jax.Array:
+    """One instruction on each element."""
+    text = f"{instruction}.f32 {', '.join(f'${place}' for place in range(len(operands) + 1))};"
+    return assemble(text, ["=f"] + ["f"] * len(operands), operands, jnp.float32)
 
 
 def approximate_instruction(operation: str, params: dict[str, Any]) -> str | None:

@@ -25,8 +25,8 @@ _UNALIGNED_MANY = Tuning(128, vector_bytes=4)  # Each element then needs an addr
 _SUMMING = Tuning(512, fewest_blocks=1024, widest=32, warps=16)
 _SUMMING_MANY = Tuning(256, vector_bytes=8, fewest_blocks=2048, widest=32, warps=8)
 _ONLY_SUMMING, _ONLY_SUMMING_NARROW = Tuning(256, fewest_blocks=1024), Tuning(128, fewest_blocks=1024)
-# A sine is some hundred instructions long, for the sake of large arguments, so each thread takes fewer elements.
-_SUMMING_SINES = Tuning(256, vector_bytes=8, fewest_blocks=1024, widest=64, warps=8)
+# A sine needs many registers, for the sake of huge arguments, so blocks are smaller.
+_SUMMING_SINES = Tuning(256, fewest_blocks=1024, widest=32, warps=8)
 _SINES = frozenset({"sin", "cos", "tan"})
 _MANY_ARRAYS = 6
 _SUMMED_BYTES = 256  # of each column, in a block: the partial sums then add about 1% to the traffic

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import apitensor as xp
 from apitensor import nn
 from apitensor._core.polynomials import exp2
+from apitensor._core.scalar_function import approximately
 from tests.nn.accuracy import ALLOWED, DTYPES, inputs, value_and_slope, worst_errors
 from tests.nn.reference import ACTIVATIONS, FUNCTIONS
 
@@ -112,3 +113,19 @@ def test_the_polynomial_exp2_is_accurate_over_the_whole_range():
     assert_allclose(jax.jit(exp2)(x), np.exp2(x.astype(np.float64)), rtol=3e-7)
     exact = np.array([-np.inf, -200, -126, 0, 127, 128, np.inf, np.nan], np.float32)
     assert_array_equal(jax.jit(exp2)(exact), [0, 0, 2.0**-126, 1, 2.0**127, np.inf, np.inf, np.nan])
+
+
+@pytest.mark.parametrize("name", ["sin", "cos"])
+def test_fast_sines_are_accurate_for_arguments_of_any_size(path, name):
+    """`fuse` allows them only for 16-bit results, whose rounding would hide most of an error."""
+    quarter_turns = (np.arange(-50_000, 50_000) * np.pi / 2).astype(np.float32)
+    around_the_peak = np.arange(*np.float32([1.568, 1.573]).view(np.int32), dtype=np.int32).view(np.float32)
+    closest_to_a_quarter_turn = np.float32([16367173 * 2.0**72])
+    x = np.concatenate([inputs("float32"), quarter_turns, around_the_peak, closest_to_a_quarter_turn])
+    x = np.random.default_rng(0).permutation(x)  # so that one thread has usual and huge arguments
+    actual = np.asarray(nn.fuse(approximately(getattr(jnp, name)))(x))
+    with np.errstate(invalid="ignore"):
+        expected = getattr(np, name)(x.astype(np.float64))
+    assert_allclose(actual, expected, rtol=1e-6)
+    assert np.nanmax(np.abs(actual)) == 1
+    assert actual[x == 0].tobytes() == expected[x == 0].astype(np.float32).tobytes()
