@@ -36,7 +36,7 @@ def _by_class(*grads: jax.Array, dtype: jnp.dtype, launches: tuple[int, ...]) ->
     return jnp.stack([functools.reduce(jnp.add, terms) for terms in zip(*sums, strict=True)])
 
 
-def _xla(*grads: jax.Array, dtype: jnp.dtype, launches: tuple[int, ...]) -> jax.Array:
+def _xla(*grads: jax.Array, dtype: jnp.dtype, launches: tuple[int, ...], **_: Any) -> jax.Array:
     """On a CPU each class takes a pass of its own, so the plain sum is tried first."""
     total = sum((jnp.square(g.astype(dtype)).sum() for g in grads), start=jnp.zeros((), dtype))
     is_exact = (total < jnp.inf) & (total > _limit_and_scale(dtype)[0] ** -1.5)
@@ -44,9 +44,10 @@ def _xla(*grads: jax.Array, dtype: jnp.dtype, launches: tuple[int, ...]) -> jax.
     return jax.lax.cond(is_exact, lambda: jnp.zeros(3, dtype).at[1].set(total), by_class)
 
 
-def _kernel(*grads: jax.Array, dtype: jnp.dtype, launches: tuple[int, ...], interpret: bool) -> jax.Array:
+def _kernel(*grads: jax.Array, dtype: jnp.dtype, launches: tuple[int, ...], members: int, interpret: bool) -> jax.Array:
     bounds = itertools.pairwise(itertools.accumulate(launches, initial=0))
-    sums = [kernels("norm").partial_sums(_squares, grads[low:high], interpret=interpret) for low, high in bounds]
+    partial_sums = functools.partial(kernels("norm").partial_sums, _squares, members=members, interpret=interpret)
+    sums = [partial_sums(grads[low:high]) for low, high in bounds]
     return jnp.concatenate(sums, axis=1).sum(axis=1)
 
 
@@ -62,6 +63,7 @@ _sums_of_squares = define_primitive(
         kernel=_kernel,
         jvp=functools.partial(jvp_through, _by_class),
         unsupported=_unsupported,
+        counts_members=True,
     ),
 )
 

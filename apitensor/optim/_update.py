@@ -48,7 +48,7 @@ def _shapes(*operands: Shape, task: Task) -> list[Shape]:
     return [*(Shape(g.shape, task.formula.dtype) for g in grads), *moments]
 
 
-def _kernel(*operands: jax.Array, task: Task, interpret: bool) -> list[jax.Array]:
+def _kernel(*operands: jax.Array, task: Task, members: int, interpret: bool) -> list[jax.Array]:
     return kernels("update").update(
         task.formula,
         *task.split(operands),
@@ -57,11 +57,12 @@ def _kernel(*operands: jax.Array, task: Task, interpret: bool) -> list[jax.Array
         dtype=task.formula.dtype,
         reuse_params=task.in_place and not task.formula.as_update,
         reuse_moments=task.in_place,
+        members=members,
         interpret=interpret,
     )
 
 
-def _xla(*operands: jax.Array, task: Task) -> list[jax.Array]:
+def _xla(*operands: jax.Array, task: Task, **_: Any) -> list[jax.Array]:
     scalars, grads, params, moments = task.split(operands)
     formulas = [
         functools.partial(task.formula, scalars, in_ranges(ranges, g), g, p)
@@ -109,5 +110,6 @@ update_bank = define_primitive(
         resized=_resized,
         unsupported=only_kernel_floats,
         multiple_results=True,
+        counts_members=True,
     ),
 )

@@ -68,19 +68,27 @@ def launch(
     warps: int = 4,
     stages: int = 1,
     aliases: dict[int, int] | None = None,
+    by_address: int = 0,
 ) -> Any:
-    """Run ``kernel(*operands, *results)`` on `Buffer`s in each of ``blocks`` blocks. Operands may be pytrees."""
+    """Run ``kernel(*operands, *results)`` on `Buffer`s in each of ``blocks`` blocks. Operands may be pytrees.
+
+    The first ``by_address`` operands are flat arrays that only `addresses.load_among` reads.
+    """
     # An empty array has no address. Whatever a kernel does with its stand-in is masked off.
-    operands = jax.tree.map(lambda x: x if x.size else jnp.zeros([n or 1 for n in x.shape], x.dtype), operands)
+    operands = jax.tree.map(lambda x: x if x.size else jnp.zeros([n or 1 for n in x.shape], x.dtype), tuple(operands))
 
     def body(*refs: Any) -> None:
         kernel(*jax.tree.map(lambda ref: Buffer(ref, interpret), refs))
 
+    first_element = pl.BlockSpec((1,), lambda _: (0,))  # Inline assembly takes operands of one shape.
+    specs = jax.tree.map(lambda _: first_element, operands[:by_address])
+    specs += jax.tree.map(lambda _: pl.no_block_spec, operands[by_address:])
     stages = stages if has_large_shared_memory() else min(stages, 2)
     return pl.pallas_call(
         body,
         out_shape=jax.tree.map(lambda x: x.update(manual_axis_type=ManualAxisType()), results),  # as shard_map demands
         grid=(blocks,),
+        in_specs=specs,
         name=f"apitensor_{name}",
         interpret=interpret,
         input_output_aliases=aliases or {},

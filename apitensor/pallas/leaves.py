@@ -2,7 +2,7 @@
 
 The arrays are cut into pieces, and a block finds its piece in a table by bisection. Pallas cannot choose among
 references as it does among values, so each array needs a branch of its own. A branch holds nothing but its loads or
-its store, and the arithmetic between them is there once.
+its store, and the arithmetic between them is there once. Where they can, loads go by address and need no branch.
 
 Accesses are 16 bytes wide only under a mask that is provably aligned. So the last few elements of an array whose
 length is no multiple of `GROUP` are a piece of their own, which a second, narrow copy of the body takes.
@@ -19,6 +19,7 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
+from apitensor.pallas.addresses import load_among
 from apitensor.pallas.launch import Buffer, ceil_div, lanes, launch
 
 GROUP = 32  # elements; one for each bit of `Piece.marks`
@@ -51,6 +52,7 @@ class Tile(NamedTuple):
     leaves: Sequence[int]  # those that it can lie in
     digit_bits: int
     is_tail: bool
+    by_address: bool
     block: jax.Array
     source: jax.Array
     destination: jax.Array
@@ -65,6 +67,8 @@ class Tile(NamedTuple):
 
     def load(self, *operands: Sequence[Buffer]) -> list[jax.Array]:
         """This tile of each operand, which has a buffer for every leaf. Lanes past the leaf's end hold 0."""
+        if self.by_address:
+            return [load_among(operand, self.source, self.position, self.mask) for operand in operands]
         dtypes = [jnp.result_type(*{buffer.dtype for buffer in operand}) for operand in operands]
 
         def load(leaf: int) -> list[jax.Array]:
@@ -134,19 +138,40 @@ class Plan:
         self.table = np.array(pieces, np.int64).T.astype(np.int64 if self._wide else np.int32, order="C")
 
     def launch(
-        self, name: str, body: Callable[..., None], operands: Sequence[Any], results: Any, **options: Any
+        self,
+        name: str,
+        body: Callable[..., None],
+        sources: Sequence[Sequence[jax.Array]],
+        shared: Sequence[Any],
+        results: Any,
+        *,
+        members: int,
+        interpret: bool,
+        aliases: dict[int, int] | None = None,
     ) -> Any:
-        """Run ``body(tile, *operands, *results)`` in each block."""
+        """Run ``body(tile, *sources, *shared, *results)`` in each block. It reads ``sources`` with `Tile.load`."""
+        operands = [*sources, *shared]
+        alike = all(len({leaf.dtype for leaf in leaves}) <= 1 for leaves in sources)
+        by_address = alike and len(self._sizes) > 1 and members == 1 and not interpret
 
         def kernel(*buffers: Any) -> None:
             table, others = buffers[len(operands)], buffers[: len(operands)] + buffers[len(operands) + 1 :]
-            self._run(table, lambda tile: body(tile, *others))
+            self._run(table, by_address, lambda tile: body(tile, *others))
 
         with jax.enable_x64(self._wide):
-            arrays = [*operands, jnp.asarray(self.table)]
-            return launch(name, kernel, arrays, results, blocks=self.blocks, warps=self._tuning.warps, **options)
+            return launch(
+                name,
+                kernel,
+                [*operands, jnp.asarray(self.table)],
+                results,
+                blocks=self.blocks,
+                interpret=interpret,
+                warps=self._tuning.warps,
+                aliases=aliases,
+                by_address=len(sources) if by_address else 0,
+            )
 
-    def _run(self, table: Buffer, body: Callable[[Tile], None]) -> None:
+    def _run(self, table: Buffer, by_address: bool, body: Callable[[Tile], None]) -> None:
         block = pl.program_id(0).astype(table.dtype)
         group = np.asarray(GROUP, table.dtype)
 
@@ -167,7 +192,7 @@ class Plan:
                 return position, piece.offset * group + position, position < stop
 
             numbers = (x.astype(np.int32) for x in (piece.source, piece.destination, piece.marks))
-            body(Tile(leaves, self._tuning.digit_bits, is_tail, block, *numbers, *apart(block, place)))
+            body(Tile(leaves, self._tuning.digit_bits, is_tail, by_address, block, *numbers, *apart(block, place)))
 
         with_groups = [leaf for leaf, size in enumerate(self._sizes) if size >= GROUP]
         with_tail = [leaf for leaf, size in enumerate(self._sizes) if size % GROUP]

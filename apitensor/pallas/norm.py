@@ -17,7 +17,7 @@ _TUNING = Tuning(width=2048, warps=4, digit_bits=2)
 
 
 def partial_sums(
-    terms: Callable[[jax.Array], Sequence[jax.Array]], leaves: Sequence[jax.Array], *, interpret: bool
+    terms: Callable[[jax.Array], Sequence[jax.Array]], leaves: Sequence[jax.Array], *, members: int, interpret: bool
 ) -> jax.Array:
     """``[len(terms(x)), blocks]``: each block's float32 sum of each term. The terms of 0 must be 0."""
 
@@ -31,4 +31,5 @@ def partial_sums(
     plan = Plan([leaf.size for leaf in leaves], _TUNING)
     rows = len(jax.eval_shape(terms, jax.ShapeDtypeStruct((), jnp.float32)))
     shape = jax.ShapeDtypeStruct((rows, plan.blocks), jnp.float32)
-    return plan.launch("norm", body, [[leaf.reshape(-1) for leaf in leaves]], shape, interpret=interpret)
+    flat = [leaf.reshape(-1) for leaf in leaves]
+    return plan.launch("norm", body, [flat], [], shape, members=members, interpret=interpret)

@@ -5,7 +5,6 @@ once, so memory bandwidth is the limit.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +28,7 @@ def update(
     dtype: jnp.dtype,
     reuse_params: bool,
     reuse_moments: bool,
+    members: int,
     interpret: bool,
 ) -> list[jax.Array]:
     """A result of ``dtype`` for each gradient, and then the new moments, in which ``offsets`` place the leaves.
@@ -40,8 +40,8 @@ def update(
     def body(
         tile: Tile,
         params: list[Buffer],
-        moments: list[Buffer],
         grads: list[Buffer],
+        moments: list[Buffer],
         scalars: Buffer,
         *results: Buffer,
     ) -> None:
@@ -64,10 +64,13 @@ def update(
 
     aliases = {i: i for i in range(count)} if reuse_params else {}
     if reuse_moments:
-        aliases |= {len(params) + i: count + i for i in range(len(moments))}
-    operands: list[Any] = [[x.reshape(-1) for x in arrays] for arrays in (params, moments, grads)]
+        aliases |= {len(params) + count + i: count + i for i in range(len(moments))}
+    *sources, flat_moments = ([x.reshape(-1) for x in arrays] for arrays in (params, grads, moments))
     shapes = [jax.ShapeDtypeStruct((g.size,), dtype) for g in grads]
     shapes += [jax.ShapeDtypeStruct((moment.size,), moment.dtype) for moment in moments]
     plan = Plan([g.size for g in grads], _TUNING, offsets, decayed)
-    results = plan.launch("update", body, [*operands, jnp.stack(scalars)], shapes, aliases=aliases, interpret=interpret)
+    shared = [flat_moments, jnp.stack(scalars)]
+    results = plan.launch(
+        "update", body, sources, shared, shapes, members=members, interpret=interpret, aliases=aliases
+    )
     return [result.reshape(like.shape) for result, like in zip(results, (*grads, *moments), strict=True)]

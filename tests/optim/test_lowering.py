@@ -53,3 +53,9 @@ def test_vmap_adds_no_launch_and_no_loop():
     text = lower(optim.adam(0.1, **GUARDS), leaves("float32", (70_000, 32), (70_000, 64)), transform=jax.vmap)
     assert kernels_in(text) == ["norm", "update"]
     assert "stablehlo.while" not in text
+
+
+def test_leaves_are_read_by_address_except_under_vmap():
+    opt, params = optim.sgd(0.1, clip_norm=1.0), leaves("float32", (2, 32), (2, 64))
+    assert lower(opt, params).count("brx.idx") == 2
+    assert "brx.idx" not in lower(opt, params, transform=jax.vmap)

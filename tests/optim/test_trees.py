@@ -75,6 +75,19 @@ def test_a_tree_may_hold_2000_leaves():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_each_of_many_leaves_is_read_from_its_own_address(dtype):
+    rng = np.random.default_rng(0)
+    sizes = [*rng.integers(1, 5000, 100), *(32 * rng.integers(1, 200, 28))]
+    params, grads = ([rng.integers(-60, 60, size).astype(jnp.dtype(dtype)) for size in sizes] for _ in range(2))
+    opt = optim.sgd(1.0, skip_nonfinite=True)
+    with xp.implementation("pallas"):
+        new, state = jax.jit(opt.step, donate_argnums=0)(jax.device_put(params), grads, opt.init(params))
+    assert_trees_close(new, [p - g for p, g in zip(params, grads, strict=True)], 0)
+    assert state.grad_norm == pytest.approx(np.linalg.norm(np.concatenate(grads).astype(np.float64)), rel=1e-6)
+
+
+@pytest.mark.gpu
 def test_a_leaf_may_hold_more_than_2_to_the_31_elements():
     size = 2**31 + 4099
 
