@@ -1,5 +1,6 @@
 """Derivatives as functions of their own, for backward passes written by hand, and the squared error."""
 
+import functools
 import math
 import operator
 from typing import Any
@@ -61,8 +62,12 @@ def mse(prediction: Input, target: Input, *, axis: Axes = 0) -> ArrayLike:
     shape = common_shape("mse", inputs, None)
     axes = resolve_axes("mse", as_axes("mse", axis), len(shape))
     count = math.prod(shape[axis] for axis in axes)
-    total = call("mse", elementwise(_weighted_square, inputs=2), (*inputs, 0.5 / (count or 1)), summed=axes)
-    return total if count else total * math.nan
+    weight = 0.5 / count if count else math.nan
+    total = functools.partial(call, "mse", elementwise(_weighted_square, inputs=2), summed=axes)
+    # A 16-bit sum is rounded, so it must be weighted before. Weighting a wider one after saves a CPU a fifth.
+    if count and any(x.dtype in HALF for x in inputs):
+        return total((*inputs, weight))
+    return total((*inputs, 1.0)) * weight
 
 
 def dmse(prediction: Input, target: Input) -> ArrayLike:
