@@ -16,6 +16,7 @@ from benchmarks.timing import ON_GPU
 DTYPE = "bfloat16" if ON_GPU else "float32"
 WIDTH, HIDDEN = 1024, 8192
 STEPS, LSTM_INPUTS, LSTM_HIDDEN = 128, 64, 512
+_WIDENED = "jax.nn, float32 inside"
 
 
 def in_float64(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -47,7 +48,7 @@ def plain_swiglu(x: jax.Array, bias: Any = 0) -> jax.Array:
 def _variants(ours: Callable[..., Any], plain: Callable[..., Any], rows: int) -> dict[str, Callable[..., Any]]:
     variants = {"apitensor": ours, "jax.nn": plain}
     if ON_GPU:
-        variants["jax.nn, float32 inside"] = float32_inside(plain)
+        variants[_WIDENED] = float32_inside(plain)
     if ON_GPU and rows < WIDTH:  # where "auto" may choose XLA
         variants["apitensor, kernel"] = through_the_kernels(ours)
     return variants
@@ -101,5 +102,8 @@ def lstm(rows: int) -> Iterator[Contender]:
 
     # Rows are independent, so the gradient of the first state is checked on two of them.
     expected = in_float64(lambda *arguments: step_with(plain_lstm)(*arguments)[1][1], params, c[-2:], xs[:, -2:])
-    for name, cell in _variants(lambda gates, c, bias: nn.lstm_gates(gates, c, bias=bias), plain_lstm, rows).items():
+    cells = _variants(lambda gates, c, bias: nn.lstm_gates(gates, c, bias=bias), plain_lstm, rows)
+    if rows > WIDTH:
+        del cells[_WIDENED]  # What it keeps for the gradient does not fit into 80 GB.
+    for name, cell in cells.items():
         yield Contender(name, step_with(cell), (params, c, xs), lambda x: relative_error(x[1][1][-2:], expected))
