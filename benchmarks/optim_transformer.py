@@ -8,11 +8,11 @@ import numpy as np
 
 from benchmarks.timing import ON_GPU
 
-WIDTH, LAYERS, VOCABULARY, BATCH, LENGTH = (512, 4, 8192, 8, 256) if ON_GPU else (128, 2, 512, 4, 64)
+WIDTH, VOCABULARY, BATCH, LENGTH = (512, 8192, 8, 256) if ON_GPU else (128, 512, 4, 64)
 _HEAD_WIDTH = 64
 
 
-def parameters() -> dict[str, Any]:
+def parameters(layers: int) -> dict[str, Any]:
     rng = np.random.default_rng(0)
 
     def matrix(rows: int, columns: int) -> np.ndarray:
@@ -29,7 +29,7 @@ def parameters() -> dict[str, Any]:
         return attention | {"before_up": norm(), "up": dense(WIDTH, 4 * WIDTH), "down": dense(4 * WIDTH, WIDTH)}
 
     embeddings = {"tokens": matrix(VOCABULARY, WIDTH), "positions": matrix(LENGTH, WIDTH)}
-    return jax.device_put(embeddings | {"layers": [layer() for _ in range(LAYERS)], "last": norm()})
+    return jax.device_put(embeddings | {"layers": [layer() for _ in range(layers)], "last": norm()})
 
 
 def tokens() -> jax.Array:

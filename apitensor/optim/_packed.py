@@ -12,9 +12,6 @@ from apitensor._core.boundary import unwrap
 from apitensor._core.execution import execute
 from apitensor.optim._trees import as_array, flatten, paths
 
-# A split's gradient is a concatenation, which XLA vectorises on a GPU only if it has few parts.
-_MOST_PARTS = {"gpu": 8}
-
 
 class Slot(NamedTuple):
     """Where a leaf is. The leaves of one buffer follow each other in the tree's order, with no gaps."""
@@ -97,20 +94,10 @@ def _unpack(*buffers: jax.Array, contents: Contents) -> list[jax.Array | None]:
         sizes = contents.sizes(i)
         if buffer.shape[-1:] != (sum(sizes),):
             raise ValueError(f"unpack: leaf {i} has shape {buffer.shape}; its last axis must have size {sum(sizes)}")
-        parts.append(iter(_split(buffer, sizes)))
+        # In one step: its gradient is a concatenation, and on a GPU XLA takes milliseconds over some nested ones.
+        parts.append(iter(lax.split(buffer, sizes, axis=buffer.ndim - 1)))
     # Leading axes are those of models that were stacked for vmap.
     return [
         slot and next(parts[slot.buffer]).reshape(buffers[slot.buffer].shape[:-1] + slot.shape)
         for slot in contents.slots
     ]
-
-
-def _split(buffer: jax.Array, sizes: list[int]) -> list[jax.Array]:
-    """In as many stages as `_MOST_PARTS` asks for. On a CPU, stages only cost time."""
-    most = _MOST_PARTS.get(jax.default_backend(), len(sizes))
-    if len(sizes) <= most:
-        return list(lax.split(buffer, sizes, axis=buffer.ndim - 1))
-    groups = [sizes[start : start + most] for start in range(0, len(sizes), most)]
-    # The extra axis keeps XLA from merging the stages again.
-    parts = _split(buffer.reshape(1, *buffer.shape), [sum(group) for group in groups])
-    return [leaf for part, group in zip(parts, groups, strict=True) for leaf in _split(lax.squeeze(part, [0]), group)]

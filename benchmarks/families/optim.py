@@ -113,7 +113,7 @@ def _pytorch(torch: Any, tree: str, clip: bool) -> Contender:
     return Contender("PyTorch fused", call, (), lambda _: model(tree).error("adamw", clip, 1, params), kind="host")
 
 
-def _training(method: Method, dtype: str, clip: bool) -> Contender:
+def _training(method: Method, layers: int, dtype: str) -> Contender:
     def step(params: Any, state: Any, tokens: jax.Array) -> tuple[Any, Any, jax.Array]:
         grads = jax.grad(lambda params: transformer.loss(method.unpack(params), tokens, dtype))(params)
         return *method.step(params, state, grads), method.unpack(grads)["last"]["gain"]
@@ -124,7 +124,7 @@ def _training(method: Method, dtype: str, clip: bool) -> Contender:
         after = to_float64(method.unpack(result[0])["last"]["gain"])
         return relative_error(after - before, descend("adamw", before, gradient, 1) - before)
 
-    params = transformer.parameters()
+    params = transformer.parameters(layers)
     packed = method.pack(params)
     return Contender(method.name, step, (packed, method.init(packed), transformer.tokens()), error, donate=2)
 
@@ -141,9 +141,9 @@ def _calls(tree: str, rule: str, clip: bool) -> Iterator[Contender]:
         yield _pytorch(torch, tree, clip)
 
 
-def _training_steps(dtype: str) -> Iterator[Contender]:
+def _training_steps(layers: int, dtype: str) -> Iterator[Contender]:
     for method in _methods("adamw", False):
-        yield _training(method, dtype, False)
+        yield _training(method, layers, dtype)
 
 
 def cases() -> Iterator[Case]:
@@ -162,5 +162,6 @@ def cases() -> Iterator[Case]:
                 )
             if (rule == "adamw" or not ON_GPU) and tree in REGULAR_TREES:
                 yield Case(f"{name}, call", functools.partial(_calls, tree, rule, clip), TOLERANCE, moved)
-    for dtype in ("float32", "bfloat16") if ON_GPU else ("float32",):
-        yield Case(f"training, {dtype} products", functools.partial(_training_steps, dtype), TOLERANCE)
+    # XLA gathers a packed gradient in another way once the leaves are many.
+    for layers, dtype in [(4, "float32"), (4, "bfloat16"), (12, "bfloat16")] if ON_GPU else [(2, "float32")]:
+        yield Case(f"training {layers} layers, {dtype}", functools.partial(_training_steps, layers, dtype), TOLERANCE)

@@ -140,8 +140,7 @@ def test_pack_gives_one_flat_leaf_for_each_dtype_and_unpack_undoes_it():
     assert_trees_close(packed.unpack(), params, 0)
 
 
-def test_many_leaves_unpack_in_stages_as_on_a_gpu(monkeypatch):
-    monkeypatch.setitem(optim._packed._MOST_PARTS, jax.default_backend(), 3)
+def test_stacked_models_pack_and_unpack_under_vmap():
     rng = np.random.default_rng(0)
     stacked = [rng.standard_normal((2, size % 4, 3), np.float32) for size in range(14)]
     packed = jax.vmap(optim.pack)(stacked)
