@@ -30,8 +30,8 @@ def peek(function: str, x: Any) -> Any:
     if isinstance(x, int | float):  # an enum member, say
         return int(x) if isinstance(x, int) else float(x)
     raise TypeError(
-        f"{function}: an argument is of type {type(x).__name__}; it must be an apitensor, JAX or NumPy array, "
-        "so convert it with xp.asarray"
+        f"{function}: an argument is of type {type(x).__name__}; it must be a number or an apitensor, JAX or "
+        "NumPy array, so convert it with xp.asarray"
     )
 
 

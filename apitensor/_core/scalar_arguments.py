@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from apitensor._core.array import Array
+from apitensor._core.dispatch import peek
 from apitensor._core.dtypes import (
     BOOLEAN,
     SCALAR_RANKS,
@@ -45,14 +45,10 @@ def take_arguments(
 
 
 def _take(function: str, x: Any) -> Any:
-    if isinstance(x, Array):
-        return x._value
-    if type(x) in SCALAR_RANKS or isinstance(x, jax.Array):
-        return x
-    if isinstance(x, np.ndarray | np.generic):
-        rank_of(x.dtype)
-        return np.asarray(x, jax.dtypes.canonicalize_dtype(x.dtype))  # narrowed as `jit` would
-    raise TypeError(f"{function}: an operand is of type {type(x).__name__}; it must be an array or a number")
+    value = peek(function, x)
+    if isinstance(value, np.ndarray | np.generic):
+        return np.asarray(value, jax.dtypes.canonicalize_dtype(value.dtype))  # narrowed as `jit` would
+    return value
 
 
 @functools.cache

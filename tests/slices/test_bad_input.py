@@ -32,7 +32,7 @@ BAD_CALLS = [
     (lambda x: slices.add(x, 300, out=x), OverflowError, "300 does not fit int8"),
     (lambda x: slices.copy(view(x), out=x), TypeError, "copy: an operand is a view with no index"),
     (lambda x: slices.fill([0], 1), TypeError, "fill: out is of type list"),
-    (lambda x: slices.add(x, "1", out=x), TypeError, "add: an operand is of type str"),
+    (lambda x: slices.add(x, "1", out=x), TypeError, "add: an argument is of type str; it must be a number"),
     (lambda x: slices.apply(jnp.cumsum, x, out=x), TypeError, "apply: fn must be elementwise, but it uses"),
     (lambda x: slices.apply(lambda v: v - v.max(), x, out=x), TypeError, "it uses reduce_max"),
     (lambda x: slices.apply(lambda v: v @ v, x, out=x), TypeError, "it uses dot_general"),
