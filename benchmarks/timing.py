@@ -13,6 +13,7 @@ import numpy as np
 from jax.experimental import pallas as pl
 
 from apitensor._core.compat import quiet_triton_back_end, triton
+from apitensor.pallas.instructions import assemble
 
 ON_GPU = jax.default_backend() == "gpu"
 
@@ -72,9 +73,7 @@ def _queue_programs() -> tuple[Callable[[], jax.Array], Callable[[int], jax.Arra
 
     def program(assembly: str) -> Callable[[jax.Array], jax.Array]:
         def kernel(argument: Any, result: Any) -> None:
-            (result[...],) = triton().elementwise_inline_asm(
-                assembly, args=[argument[...]], constraints="=r,r", pack=1, result_shape_dtypes=[time_of_day]
-            )
+            result[...] = assemble(assembly, ["=r", "r"], [argument[...]], jnp.int32)
 
         call = pl.pallas_call(kernel, time_of_day, compiler_params=triton().CompilerParams(num_warps=1))
         with quiet_triton_back_end():

@@ -35,17 +35,18 @@ def _f64(value: float) -> str:
 
 def _reduce_usual(i: int, phase: float) -> list[str]:
     """Sets the rest, and the count of half turns, by Cody and Waite's method."""
+    unround = f"sub.rn.f32 t, count{i}, {_f32(_ROUNDER)}"
     if phase:
         counting = [
             f"fma.rn.f32 t, x{i}, {_f32(1 / math.pi)}, {_f32(phase)}",
             f"add.rn.f32 count{i}, t, {_f32(_ROUNDER)}",
+            unround,
+            f"sub.rn.f32 t, t, {_f32(phase)}",
         ]
     else:
-        counting = [f"fma.rn.f32 count{i}, x{i}, {_f32(1 / math.pi)}, {_f32(_ROUNDER)}"]
+        counting = [f"fma.rn.f32 count{i}, x{i}, {_f32(1 / math.pi)}, {_f32(_ROUNDER)}", unround]
     return [
         *counting,
-        f"sub.rn.f32 t, count{i}, {_f32(_ROUNDER)}",
-        *[f"sub.rn.f32 t, t, {_f32(phase)}"] * bool(phase),
         f"mov.b32 rest{i}, x{i}",
         *(f"fma.rn.f32 rest{i}, t, {_f32(-part)}, rest{i}" for part in _PI_PARTS),
     ]
