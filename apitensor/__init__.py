@@ -1,9 +1,12 @@
 """The Array API standard on JAX, writes included."""
 
 from apitensor import fft, linalg
-from apitensor._core.array import Array
-from apitensor._core.autodiff import grad, value_and_grad
-from apitensor._core.implementation import implementation
+from apitensor._array.array import Array
+from apitensor._array.autodiff import grad, value_and_grad
+from apitensor._primitive.implementation import implementation
+from apitensor._printing.printing import array_repr as _array_repr  # noqa: F401 (`Array` calls it)
+from apitensor._printing.printing import format_array, printoptions
+from apitensor._saving.saving import load, save
 from apitensor._standard.constants import (
     bfloat16,
     bool,
@@ -139,9 +142,6 @@ from apitensor._standard.sets import isin, unique_all, unique_counts, unique_inv
 from apitensor._standard.sorting import argsort, sort
 from apitensor._standard.statistics import cumulative_prod, cumulative_sum, max, mean, min, prod, std, sum, var
 from apitensor._standard.utility import all, any, diff
-from apitensor._tools.printing import array_repr as _array_repr  # noqa: F401 (`Array` calls it)
-from apitensor._tools.printing import format_array, printoptions
-from apitensor._tools.saving import load, save
 
 __version__ = "0.1.0"
 __array_api_version__ = "2025.12"

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
 
-from apitensor._core.compat import quiet_triton_back_end, triton
-from apitensor.pallas.instructions import assemble
+from apitensor._compat import quiet_triton_back_end, triton
+from apitensor.pallas.triton.instructions import assemble
 
 ON_GPU = jax.default_backend() == "gpu"
 

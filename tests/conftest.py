@@ -2,7 +2,7 @@ import jax
 import pytest
 
 import apitensor as xp
-from apitensor._core.compat import HAS_INTERPRETER, HAS_KERNELS
+from apitensor._compat import HAS_INTERPRETER, HAS_KERNELS
 
 jax.config.update("jax_num_cpu_devices", 8)  # before anything asks for a device
 

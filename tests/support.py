@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from apitensor._core.compat import HAS_KERNELS
+from apitensor._compat import HAS_KERNELS
 
 ON_GPU = jax.default_backend() == "gpu"
 KERNEL_PATH = "pallas" if ON_GPU else "interpret"

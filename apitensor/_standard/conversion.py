@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 
-from apitensor._core import dtypes
-from apitensor._core.array import Array, wrap
-from apitensor._core.boundary import unwrap
-from apitensor._core.devices import Device, check_device, default_device, device_of
-from apitensor._core.dispatch import apply, apply_promoted, peek
-from apitensor._core.dtypes import INTEGER, SCALAR_RANKS, DType, DTypeLike, as_dtype, rank_of
-from apitensor._core.execution import put, strong
+from apitensor._array import dtypes
+from apitensor._array.array import Array, wrap
+from apitensor._array.boundary import unwrap
+from apitensor._array.devices import Device, check_device, default_device, device_of
+from apitensor._array.dispatch import apply, apply_promoted, peek
+from apitensor._array.dtypes import INTEGER, SCALAR_RANKS, DType, DTypeLike, as_dtype, rank_of
+from apitensor._array.execution import put, strong
 from apitensor._standard.data_types import check_keeps_imaginary, convert
 
 # Up to this size a compiled identity is the quickest way onto a device; beyond it, its extra copy costs more.

@@ -9,13 +9,13 @@ import numpy as np
 from jax import lax
 from jax.core import Tracer
 
-from apitensor._core import dtypes
-from apitensor._core.arguments import Shape, as_count, as_int, as_shape, check_choice, check_ndim
-from apitensor._core.array import Array, wrap
-from apitensor._core.boundary import ArrayLike, unwrap
-from apitensor._core.devices import Device, check_device, committed_device
-from apitensor._core.dispatch import apply, as_operand, peek, peek_array, promoted_dtype
-from apitensor._core.dtypes import (
+from apitensor._array import dtypes
+from apitensor._array.arguments import Shape, as_count, as_int, as_shape, check_choice, check_ndim
+from apitensor._array.array import Array, wrap
+from apitensor._array.boundary import ArrayLike, unwrap
+from apitensor._array.devices import Device, check_device, committed_device
+from apitensor._array.dispatch import apply, as_operand, peek, peek_array, promoted_dtype
+from apitensor._array.dtypes import (
     BOOLEAN,
     INTEGER,
     REAL,
@@ -29,8 +29,8 @@ from apitensor._core.dtypes import (
     scalar_as,
     working_dtype,
 )
-from apitensor._core.execution import Formula, execute, name_of, put
-from apitensor._core.indexing import storable
+from apitensor._array.execution import Formula, execute, name_of, put
+from apitensor._array.indexing import storable
 from apitensor._standard.conversion import integer_dtype
 from apitensor._standard.precision import true_divisor
 

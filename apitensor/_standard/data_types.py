@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from apitensor._core import dtypes
-from apitensor._core.arguments import check_choice
-from apitensor._core.array import Array
-from apitensor._core.boundary import ArrayLike, unwrap, wrap_like
-from apitensor._core.devices import Device, check_device, device_of
-from apitensor._core.dispatch import Operand, apply, peek, peek_array
-from apitensor._core.dtypes import COMPLEX, INTEGER, KINDS, REAL, WIDE, DType, DTypeLike, as_dtype, rank_of
-from apitensor._core.execution import put
+from apitensor._array import dtypes
+from apitensor._array.arguments import check_choice
+from apitensor._array.array import Array
+from apitensor._array.boundary import ArrayLike, unwrap, wrap_like
+from apitensor._array.devices import Device, check_device, device_of
+from apitensor._array.dispatch import Operand, apply, peek, peek_array
+from apitensor._array.dtypes import COMPLEX, INTEGER, KINDS, REAL, WIDE, DType, DTypeLike, as_dtype, rank_of
+from apitensor._array.execution import put
 
 
 @dataclass(frozen=True)

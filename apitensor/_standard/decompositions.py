@@ -9,11 +9,11 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from apitensor._core.arguments import as_int, check_choice, check_ndim
-from apitensor._core.boundary import ArrayLike
-from apitensor._core.dispatch import Operand, apply, apply_promoted, as_operand, peek_array
-from apitensor._core.dtypes import REAL, DType, floating_dtype, index_dtype, rank_of, working_dtype
-from apitensor._core.execution import Formula, name_of
+from apitensor._array.arguments import as_int, check_choice, check_ndim
+from apitensor._array.boundary import ArrayLike
+from apitensor._array.dispatch import Operand, apply, apply_promoted, as_operand, peek_array
+from apitensor._array.dtypes import REAL, DType, floating_dtype, index_dtype, rank_of, working_dtype
+from apitensor._array.execution import Formula, name_of
 from apitensor._standard.precision import rounded_once
 
 

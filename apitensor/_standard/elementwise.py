@@ -3,10 +3,10 @@
 import jax.numpy as jnp
 import numpy as np
 
-from apitensor._core import extremes
-from apitensor._core.boundary import ArrayLike
-from apitensor._core.dispatch import Operand, apply, binary, is_tracer, peek_array, unary, with_constants
-from apitensor._core.dtypes import INTEGER, SCALAR_RANKS, rank_of
+from apitensor._array import extremes
+from apitensor._array.boundary import ArrayLike
+from apitensor._array.dispatch import Operand, apply, binary, is_tracer, peek_array, unary, with_constants
+from apitensor._array.dtypes import INTEGER, SCALAR_RANKS, rank_of
 from apitensor._standard import elementwise_formulas as formulas
 
 # Up to here a power is a few multiplications, which is faster and exact. Each such exponent compiles once.

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from apitensor._core import extremes
-from apitensor._core.dispatch import peek
-from apitensor._core.dtypes import (
+from apitensor._array import extremes
+from apitensor._array.dispatch import peek
+from apitensor._array.dtypes import (
     COMPLEX,
     INTEGER,
     REAL,
@@ -21,7 +21,7 @@ from apitensor._core.dtypes import (
     rank_of,
     scalar_as,
 )
-from apitensor._core.execution import Formula, compiled
+from apitensor._array.execution import Formula, compiled
 from apitensor._standard import complex_limits as limits
 from apitensor._standard.precision import rounded_once, true_divisor
 

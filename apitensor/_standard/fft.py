@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from apitensor._core.arguments import Axes, as_axes, as_count, as_int, check_choice, resolve_axes
-from apitensor._core.array import Array
-from apitensor._core.boundary import ArrayLike, unwrap
-from apitensor._core.devices import Device
-from apitensor._core.dispatch import apply, as_operand
-from apitensor._core.dtypes import (
+from apitensor._array.arguments import Axes, as_axes, as_count, as_int, check_choice, resolve_axes
+from apitensor._array.array import Array
+from apitensor._array.boundary import ArrayLike, unwrap
+from apitensor._array.devices import Device
+from apitensor._array.dispatch import apply, as_operand
+from apitensor._array.dtypes import (
     COMPLEX,
     REAL,
     DType,

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax.core import Tracer
 
-from apitensor._core import keys
-from apitensor._core.arguments import as_int, resolve_only_axis
-from apitensor._core.array import Array
-from apitensor._core.boundary import ArrayLike, wrap_like
-from apitensor._core.dispatch import apply, peek_array, with_constants
-from apitensor._core.dtypes import INTEGER, DType, int32, rank_of
-from apitensor._core.execution import Formula, compiled, name_of
+from apitensor._array import keys
+from apitensor._array.arguments import as_int, resolve_only_axis
+from apitensor._array.array import Array
+from apitensor._array.boundary import ArrayLike, wrap_like
+from apitensor._array.dispatch import apply, peek_array, with_constants
+from apitensor._array.dtypes import INTEGER, DType, int32, rank_of
+from apitensor._array.execution import Formula, compiled, name_of
 
 _CACHED_PLANS = 1024
 

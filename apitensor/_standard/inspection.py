@@ -4,9 +4,9 @@ from typing import Any
 
 import jax
 
-from apitensor._core import devices, dtypes
-from apitensor._core.devices import Device, check_device
-from apitensor._core.dtypes import COMPLEX, HALF, INTEGER, KINDS, REAL, DType
+from apitensor._array import devices, dtypes
+from apitensor._array.devices import Device, check_device
+from apitensor._array.dtypes import COMPLEX, HALF, INTEGER, KINDS, REAL, DType
 from apitensor._standard.data_types import isdtype
 
 # NumPy's limit, which every transfer to or from the host meets.

@@ -6,11 +6,11 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
-from apitensor._core.arguments import Axes, as_axes, as_int, check_choice, check_ndim, resolve_axes
-from apitensor._core.boundary import ArrayLike
-from apitensor._core.dispatch import apply, apply_promoted
-from apitensor._core.dtypes import DType, DTypeLike, floating_dtype, working_dtype
-from apitensor._core.extremes import restore_nan
+from apitensor._array.arguments import Axes, as_axes, as_int, check_choice, check_ndim, resolve_axes
+from apitensor._array.boundary import ArrayLike
+from apitensor._array.dispatch import apply, apply_promoted
+from apitensor._array.dtypes import DType, DTypeLike, floating_dtype, working_dtype
+from apitensor._array.extremes import restore_nan
 from apitensor._standard.decompositions import on_matrices
 from apitensor._standard.linear_algebra import vector_axis
 from apitensor._standard.precision import rounded_once

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from apitensor._core.arguments import as_count, as_int, as_ints, check_ndim, resolve_axes, resolve_axis
-from apitensor._core.boundary import ArrayLike
-from apitensor._core.dispatch import apply_promoted, binary, unary
+from apitensor._array.arguments import as_count, as_int, as_ints, check_ndim, resolve_axes, resolve_axis
+from apitensor._array.boundary import ArrayLike
+from apitensor._array.dispatch import apply_promoted, binary, unary
 
 
 def _matmul(x1: jax.Array, x2: jax.Array) -> jax.Array:

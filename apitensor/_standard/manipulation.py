@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.core import Tracer
 
-from apitensor._core.arguments import (
+from apitensor._array.arguments import (
     Axes,
     Shape,
     as_axes,
@@ -21,11 +21,11 @@ from apitensor._core.arguments import (
     resolve_axes,
     resolve_axis,
 )
-from apitensor._core.array import Array
-from apitensor._core.boundary import ArrayLike, unwrap, wrap_like
-from apitensor._core.dispatch import apply, apply_promoted, peek_array
-from apitensor._core.execution import data_dependent_shape
-from apitensor._core.keys import position_dtype
+from apitensor._array.array import Array
+from apitensor._array.boundary import ArrayLike, unwrap, wrap_like
+from apitensor._array.dispatch import apply, apply_promoted, peek_array
+from apitensor._array.execution import data_dependent_shape
+from apitensor._array.keys import position_dtype
 from apitensor._standard.indexing import integer_operand
 
 

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 
-from apitensor._core import keys
-from apitensor._core.arguments import Shape, as_shape, check_choice
-from apitensor._core.boundary import ArrayLike, unwrap, wrap_like
-from apitensor._core.devices import committed_device
-from apitensor._core.dispatch import Operand, apply, apply_promoted, as_operand, promoted_dtype
-from apitensor._core.dtypes import (
+from apitensor._array import keys
+from apitensor._array.arguments import Shape, as_shape, check_choice
+from apitensor._array.boundary import ArrayLike, unwrap, wrap_like
+from apitensor._array.devices import committed_device
+from apitensor._array.dispatch import Operand, apply, apply_promoted, as_operand, promoted_dtype
+from apitensor._array.dtypes import (
     REAL,
     WIDE,
     DType,
@@ -26,7 +26,7 @@ from apitensor._core.dtypes import (
     rank_of,
     working_dtype,
 )
-from apitensor._core.execution import put
+from apitensor._array.execution import put
 from apitensor._standard.conversion import asarray
 from apitensor._standard.indexing import integer_operand
 

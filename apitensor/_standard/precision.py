@@ -5,8 +5,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from apitensor._core.dtypes import HALF, REAL, float32, rank_of
-from apitensor._core.execution import Formula
+from apitensor._array.dtypes import HALF, REAL, float32, rank_of
+from apitensor._array.execution import Formula
 
 
 def rounded_once(formula: Formula) -> Formula:

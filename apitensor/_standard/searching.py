@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax.core import Tracer
 
-from apitensor._core.arguments import Axes, as_axes, as_int, check_choice, check_ndim, resolve_axes
-from apitensor._core.boundary import ArrayLike, unwrap
-from apitensor._core.dispatch import (
+from apitensor._array.arguments import Axes, as_axes, as_int, check_choice, check_ndim, resolve_axes
+from apitensor._array.boundary import ArrayLike, unwrap
+from apitensor._array.dispatch import (
     Operand,
     already_promoted,
     apply,
@@ -17,8 +17,8 @@ from apitensor._core.dispatch import (
     peek_array,
     promoted_dtype,
 )
-from apitensor._core.dtypes import DType, index_dtype
-from apitensor._core.execution import data_dependent_shape
+from apitensor._array.dtypes import DType, index_dtype
+from apitensor._array.execution import data_dependent_shape
 from apitensor._standard.indexing import take
 from apitensor._standard.statistics import nonempty_axes
 

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from apitensor._core.boundary import ArrayLike
-from apitensor._core.dispatch import Operand, apply, apply_promoted
-from apitensor._core.dtypes import DType, index_dtype
+from apitensor._array.boundary import ArrayLike
+from apitensor._array.dispatch import Operand, apply, apply_promoted
+from apitensor._array.dtypes import DType, index_dtype
 from apitensor._standard.searching import concrete_count
 
 # With more candidates than this, sorting them beats comparing with each.

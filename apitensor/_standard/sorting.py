@@ -3,10 +3,10 @@
 import jax
 from jax import lax
 
-from apitensor._core.arguments import as_int, resolve_axis
-from apitensor._core.boundary import ArrayLike
-from apitensor._core.dispatch import apply
-from apitensor._core.dtypes import REAL, DType, index_dtype, rank_of
+from apitensor._array.arguments import as_int, resolve_axis
+from apitensor._array.boundary import ArrayLike
+from apitensor._array.dispatch import apply
+from apitensor._array.dtypes import REAL, DType, index_dtype, rank_of
 
 
 def _mirror(x: jax.Array) -> jax.Array:

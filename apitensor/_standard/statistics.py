@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from apitensor._core import dtypes
-from apitensor._core.arguments import Axes, as_axes, as_int, resolve_axes, resolve_only_axis
-from apitensor._core.boundary import ArrayLike
-from apitensor._core.dispatch import apply, is_tracer, peek_array
-from apitensor._core.dtypes import COMPLEX, WIDE, DType, DTypeLike, as_dtype, floating_dtype, rank_of, working_dtype
-from apitensor._core.extremes import restore_nan
+from apitensor._array import dtypes
+from apitensor._array.arguments import Axes, as_axes, as_int, resolve_axes, resolve_only_axis
+from apitensor._array.boundary import ArrayLike
+from apitensor._array.dispatch import apply, is_tracer, peek_array
+from apitensor._array.dtypes import COMPLEX, WIDE, DType, DTypeLike, as_dtype, floating_dtype, rank_of, working_dtype
+from apitensor._array.extremes import restore_nan
 from apitensor._standard.data_types import check_keeps_imaginary
 from apitensor._standard.precision import rounded_once, true_divisor
 

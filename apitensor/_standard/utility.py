@@ -3,9 +3,9 @@
 import jax
 import jax.numpy as jnp
 
-from apitensor._core.arguments import Axes, as_axes, as_count, as_int, resolve_axes, resolve_axis
-from apitensor._core.boundary import ArrayLike
-from apitensor._core.dispatch import apply, apply_promoted
+from apitensor._array.arguments import Axes, as_axes, as_count, as_int, resolve_axes, resolve_axis
+from apitensor._array.boundary import ArrayLike
+from apitensor._array.dispatch import apply, apply_promoted
 from apitensor._standard.precision import rounded_once
 
 

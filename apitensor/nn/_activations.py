@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from apitensor._core.boundary import ArrayLike
-from apitensor._core.dtypes import HALF, SCALAR_RANKS
+from apitensor._array.boundary import ArrayLike
+from apitensor._array.dtypes import HALF, SCALAR_RANKS
 from apitensor.nn import _formulas
 from apitensor.nn._call import Destination, Input, call, checked, checked_bias, elementwise
 

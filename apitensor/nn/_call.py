@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from apitensor._core.array import Array, wrap
-from apitensor._core.boundary import ArrayLike, unwrap, wrap_like
-from apitensor._core.dtypes import INTEGER, REAL, SCALAR_RANKS, DType, common_dtype, rank_of, working_dtype
-from apitensor._core.execution import execute
-from apitensor._core.fused import apply_fused
-from apitensor._core.fusion import Port
-from apitensor._core.scalar_arguments import take_arguments
-from apitensor._core.scalar_function import ScalarFunction, is_tracing_elementwise, trace_rounding_once, traced_once
+from apitensor._array.array import Array, wrap
+from apitensor._array.boundary import ArrayLike, unwrap, wrap_like
+from apitensor._array.dtypes import INTEGER, REAL, SCALAR_RANKS, DType, common_dtype, rank_of, working_dtype
+from apitensor._array.execution import execute
+from apitensor._array.scalar_arguments import take_arguments
+from apitensor._formula.scalar_function import ScalarFunction, is_tracing_elementwise, trace_rounding_once, traced_once
+from apitensor.nn._fused import apply_fused
+from apitensor.pallas.nn.fusion import Port
 from apitensor.slices import Window, copy
 from apitensor.slices._operations import apply_as
 from apitensor.slices._plan import common_shape

@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from apitensor._core.arguments import Axes, as_axes, resolve_axes
-from apitensor._core.boundary import ArrayLike
-from apitensor._core.dtypes import HALF, SCALAR_RANKS
+from apitensor._array.arguments import Axes, as_axes, resolve_axes
+from apitensor._array.boundary import ArrayLike
+from apitensor._array.dtypes import HALF, SCALAR_RANKS
 from apitensor.nn import _formulas
 from apitensor.nn._call import Destination, Input, call, checked, elementwise
 from apitensor.slices._plan import common_shape

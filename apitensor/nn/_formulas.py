@@ -15,10 +15,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from apitensor._core.dtypes import float64
-from apitensor._core.extremes import maximum, minimum
-from apitensor._core.polynomials import polynomial
-from apitensor._core.scalar_function import approximately
+from apitensor._array.dtypes import float64
+from apitensor._array.extremes import maximum, minimum
+from apitensor._formula.polynomials import polynomial
+from apitensor._formula.scalar_function import approximately
 
 Formula = Callable[..., jax.Array]
 

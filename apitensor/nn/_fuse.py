@@ -5,12 +5,12 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from apitensor._core.boundary import unwrap
-from apitensor._core.dtypes import HALF
-from apitensor._core.fused import of_captured_too
-from apitensor._core.scalar_arguments import take_arguments
-from apitensor._core.scalar_function import is_tracing_elementwise, trace_rounding_once
+from apitensor._array.boundary import unwrap
+from apitensor._array.dtypes import HALF
+from apitensor._array.scalar_arguments import take_arguments
+from apitensor._formula.scalar_function import is_tracing_elementwise, trace_rounding_once
 from apitensor.nn._call import Destination, bind, has_windows, like
+from apitensor.nn._fused import of_captured_too
 from apitensor.slices._operations import apply_as
 
 

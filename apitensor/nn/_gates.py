@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from apitensor._core.boundary import ArrayLike
+from apitensor._array.boundary import ArrayLike
 from apitensor.nn import _formulas
 from apitensor.nn._activations import gelu_formula
 from apitensor.nn._call import Input, call, checked, checked_bias, elementwise

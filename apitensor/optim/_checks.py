@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 
-from apitensor._core.boundary import unwrap
+from apitensor._array.boundary import unwrap
 from apitensor.optim._layout import TRAINABLE, Layout
 from apitensor.optim._packed import is_packed
 from apitensor.optim._trees import as_array, flatten, is_leaf, paths

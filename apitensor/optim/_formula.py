@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from apitensor._core.dtypes import working_dtype
+from apitensor._array.dtypes import working_dtype
 from apitensor.optim._rules import Rule
 
 # What rounding to 16 bits has left out of a parameter so far. It goes into the next step, so nothing is lost.

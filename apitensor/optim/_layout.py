@@ -17,10 +17,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from apitensor._core.compat import HAS_KERNELS
-from apitensor._core.implementation import current_implementation
-from apitensor._core.operands import KERNEL_FLOATS
-from apitensor._core.sharding import may_be_sharded, varying_axes
+from apitensor._array.operands import KERNEL_FLOATS
+from apitensor._compat import HAS_KERNELS
+from apitensor._primitive.implementation import current_implementation
+from apitensor._primitive.sharding import may_be_sharded, varying_axes
 
 # A launch takes about 500 buffers and a leaf needs three, but compile time grows with the square of the count.
 _MOST_LEAVES_IN_A_BANK = 128

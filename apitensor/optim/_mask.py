@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 
-from apitensor._core.boundary import unwrap
+from apitensor._array.boundary import unwrap
 from apitensor.optim._packed import Contents, is_packed, unpacked
 from apitensor.optim._trees import flatten, is_leaf, paths
 

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from apitensor._core.primitive import Rules, Shape, define_primitive, jvp_through, kernels
+from apitensor._primitive.definition import Rules, Shape, define_primitive, jvp_through
 from apitensor.optim._layout import Bank
 from apitensor.optim._rules import root
 from apitensor.optim._update import only_kernel_floats
@@ -45,8 +45,10 @@ def _xla(*grads: jax.Array, dtype: jnp.dtype, launches: tuple[int, ...], **_: An
 
 
 def _kernel(*grads: jax.Array, dtype: jnp.dtype, launches: tuple[int, ...], members: int, interpret: bool) -> jax.Array:
+    from apitensor.pallas.optim import norm
+
     bounds = itertools.pairwise(itertools.accumulate(launches, initial=0))
-    partial_sums = functools.partial(kernels("norm").partial_sums, _squares, members=members, interpret=interpret)
+    partial_sums = functools.partial(norm.partial_sums, _squares, members=members, interpret=interpret)
     sums = [partial_sums(grads[low:high]) for low, high in bounds]
     return jnp.concatenate(sums, axis=1).sum(axis=1)
 

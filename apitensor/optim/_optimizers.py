@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import jax
 from jax.typing import DTypeLike
 
-from apitensor._core.boundary import ArrayLike
+from apitensor._array.boundary import ArrayLike
 from apitensor.optim import _rules
 from apitensor.optim._checks import as_flag, as_moment_dtype, as_number
 from apitensor.optim._optimizer import Optimizer

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import jax
 from jax import lax
 
-from apitensor._core.array import Array, wrap
-from apitensor._core.boundary import unwrap
-from apitensor._core.execution import execute
+from apitensor._array.array import Array, wrap
+from apitensor._array.boundary import unwrap
+from apitensor._array.execution import execute
 from apitensor.optim._trees import as_array, flatten, paths
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from apitensor._core.dtypes import working_dtype
+from apitensor._array.dtypes import working_dtype
 from apitensor.optim._formula import Formula, clipping
 from apitensor.optim._layout import State
 from apitensor.optim._mask import Ranges

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from apitensor._core.array import Array
-from apitensor._core.boundary import unwrap
+from apitensor._array.array import Array
+from apitensor._array.boundary import unwrap
 
 
 def is_leaf(node: Any) -> bool:

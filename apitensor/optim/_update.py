@@ -15,9 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from apitensor._core.operands import KERNEL_FLOATS
-from apitensor._core.primitive import Rules, Shape, define_primitive, jvp_through, kernels
-from apitensor._core.sharding import Axes, resized
+from apitensor._array.operands import KERNEL_FLOATS
+from apitensor._primitive.definition import Rules, Shape, define_primitive, jvp_through
+from apitensor._primitive.sharding import Axes, resized
 from apitensor.optim._formula import Formula
 from apitensor.optim._mask import Ranges, in_ranges
 
@@ -49,7 +49,9 @@ def _shapes(*operands: Shape, task: Task) -> list[Shape]:
 
 
 def _kernel(*operands: jax.Array, task: Task, members: int, interpret: bool) -> list[jax.Array]:
-    return kernels("update").update(
+    from apitensor.pallas.optim.update import update
+
+    return update(
         task.formula,
         *task.split(operands),
         offsets=task.offsets,

@@ -1,9 +1,9 @@
 """Batches of sequences of different lengths, and the matching of one against another, with no padding in memory."""
 
-from apitensor.ragged._match import match_matrix, match_size
-from apitensor.ragged._matches import Matches
-from apitensor.ragged._maxsim import maxsim
+from apitensor.ragged._match.functions import match_matrix, match_size
+from apitensor.ragged._match.matches import Matches
+from apitensor.ragged._maxsim.functions import maxsim
 from apitensor.ragged._ragged import Ragged
-from apitensor.ragged._topk import match_topk, topk_mean
+from apitensor.ragged._topk.functions import match_topk, topk_mean
 
 __all__ = ["Matches", "Ragged", "match_matrix", "match_size", "match_topk", "maxsim", "topk_mean"]

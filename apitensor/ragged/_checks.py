@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from apitensor._core.boundary import ArrayLike, unwrap
-from apitensor._core.dtypes import working_dtype
-from apitensor._core.operands import as_jax, check_real_floating
-from apitensor._core.scalar_function import ScalarFunction, trace_elementwise
+from apitensor._array.boundary import ArrayLike, unwrap
+from apitensor._array.dtypes import working_dtype
+from apitensor._array.operands import as_jax, check_real_floating
+from apitensor._formula.scalar_function import ScalarFunction, trace_elementwise
 from apitensor.ragged._offsets import as_integers, check_count, check_offsets, on_device
 from apitensor.ragged._ragged import Ragged
 

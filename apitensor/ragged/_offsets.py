@@ -9,11 +9,11 @@ import numpy as np
 from jax import lax
 from jax.core import Tracer
 
-from apitensor._core.arguments import as_int
-from apitensor._core.boundary import unwrap
-from apitensor._core.operands import missing_value, saturate_to_int32
-from apitensor._core.pairs import MOST_ENTRIES, PairShape
-from apitensor._core.report import report_unless
+from apitensor._array.arguments import as_int
+from apitensor._array.boundary import unwrap
+from apitensor._array.operands import missing_value, saturate_to_int32
+from apitensor._primitive.report import report_unless
+from apitensor.pallas.ragged.pairs import MOST_ENTRIES, PairShape
 
 Integers = np.ndarray | jax.Array  # NumPy when concrete, int32 when traced
 

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from apitensor._core.boundary import unwrap
-from apitensor._core.dtypes import SCALAR_RANKS
-from apitensor._core.indexing import storable
-from apitensor._core.operands import as_jax
-from apitensor._core.pairs import PairShape
-from apitensor._core.report import report_unless
+from apitensor._array.boundary import unwrap
+from apitensor._array.dtypes import SCALAR_RANKS
+from apitensor._array.indexing import storable
+from apitensor._array.operands import as_jax
+from apitensor._primitive.report import report_unless
+from apitensor.pallas.ragged.pairs import PairShape
 from apitensor.ragged._offsets import (
     lay_out_pairs,
     locate,

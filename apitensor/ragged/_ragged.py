@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import GetAttrKey
 
-from apitensor._core.arguments import as_count, check_ndim
-from apitensor._core.boundary import ArrayLike, unwrap, wrap_like
-from apitensor._core.execution import execute
-from apitensor._core.operands import as_jax, concrete, keeping_width
+from apitensor._array.arguments import as_count, check_ndim
+from apitensor._array.boundary import ArrayLike, unwrap, wrap_like
+from apitensor._array.execution import execute
+from apitensor._array.operands import as_jax, concrete, keeping_width
 from apitensor.ragged import _padding
 from apitensor.ragged._offsets import (
     Integers,

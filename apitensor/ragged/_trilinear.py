@@ -11,8 +11,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from apitensor._core.operands import KERNEL_FLOATS
-from apitensor._core.primitive import Rules, Shape, define_primitive
+from apitensor._array.operands import KERNEL_FLOATS
+from apitensor._primitive.definition import Rules, Shape, define_primitive
 
 
 def why_no_product_kernel(*operands: Shape, precision: Any, **_: Any) -> str | None:

@@ -10,16 +10,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from apitensor._core.array import Array, wrap
-from apitensor._core.boundary import ArrayLike
-from apitensor._core.dtypes import SCALAR_RANKS, WIDE, DType, Scalar, check_same_kind, int32, int64
-from apitensor._core.execution import execute, is_traced, put
-from apitensor._core.indexing import storable
-from apitensor._core.operands import missing_value
-from apitensor._core.report import report_unless
-from apitensor._core.scalar_arguments import take_arguments
-from apitensor._core.scalar_function import ScalarFunction, trace_rounding_once
-from apitensor._core.windows import Plan
+from apitensor._array.array import Array, wrap
+from apitensor._array.boundary import ArrayLike
+from apitensor._array.dtypes import SCALAR_RANKS, WIDE, DType, Scalar, check_same_kind, int32, int64
+from apitensor._array.execution import execute, is_traced, put
+from apitensor._array.indexing import storable
+from apitensor._array.operands import missing_value
+from apitensor._array.scalar_arguments import take_arguments
+from apitensor._formula.scalar_function import ScalarFunction, trace_rounding_once
+from apitensor._primitive.report import report_unless
+from apitensor.pallas.slices.windows import Plan
 from apitensor.slices import _rules, _xla
 from apitensor.slices._plan import common_shape, make_plan
 from apitensor.slices._window import View, Window

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from jax.core import Tracer
 
-from apitensor._core.windows import Placement, Plan, Run, whole
+from apitensor.pallas.slices.windows import Placement, Plan, Run, whole
 from apitensor.slices._window import Cut, Window
 
 

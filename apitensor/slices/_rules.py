@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from apitensor._core.dtypes import DType
-from apitensor._core.primitive import Rules, Shape, define_primitive, jvp_through, kernels
-from apitensor._core.scalar_function import ScalarFunction
-from apitensor._core.sharding import Axes, resized
-from apitensor._core.windows import Placement, Plan, Run
+from apitensor._array.dtypes import DType
+from apitensor._formula.scalar_function import ScalarFunction
+from apitensor._primitive.definition import Rules, Shape, define_primitive, jvp_through
+from apitensor._primitive.sharding import Axes, resized
+from apitensor.pallas.slices.windows import Placement, Plan, Run
 from apitensor.slices import _xla
 
 # Below this a launch costs more than the work, and XLA can fuse the work into a neighbour. Tuned on an H200.
@@ -23,10 +23,16 @@ def _shape(*operands: Shape, plan: Plan, function: ScalarFunction, dtype: DType)
 
 
 def _unsupported(*operands: Shape, members: int, **params: Any) -> str | None:
+    from apitensor.pallas.triton import elementwise, tiles
+
     arrays = [*operands, _shape(*operands, **params)]
-    return kernels("tiles").why_not_addressable(arrays, members) or kernels("elementwise").why_not_in_kernel(
-        params["function"], *arrays
-    )
+    return tiles.why_not_addressable(arrays, members) or elementwise.why_not_in_kernel(params["function"], *arrays)
+
+
+def _kernel(*operands: jax.Array, members: int, **params: Any) -> jax.Array:
+    from apitensor.pallas.slices.apply import apply
+
+    return apply(*operands, **params)
 
 
 def _slower(*_: Shape, plan: Plan, members: int, **params: Any) -> str | None:
@@ -79,7 +85,7 @@ apply = define_primitive(
     Rules(
         shape=_shape,
         xla=_xla.apply_quickly,
-        kernel=lambda *operands, members, **params: kernels("slices").apply(*operands, **params),
+        kernel=_kernel,
         jvp=_jvp,
         axes=_axes,
         resized=_resized,

@@ -7,11 +7,11 @@ import jax
 import numpy as np
 from jax.core import Tracer
 
-from apitensor._core.arguments import as_count, as_int
-from apitensor._core.array import Array
-from apitensor._core.boundary import ArrayLike, unwrap
-from apitensor._core.dtypes import DType
-from apitensor._core.keys import check_position
+from apitensor._array.arguments import as_count, as_int
+from apitensor._array.array import Array
+from apitensor._array.boundary import ArrayLike, unwrap
+from apitensor._array.dtypes import DType
+from apitensor._array.keys import check_position
 
 
 @dataclasses.dataclass(frozen=True)

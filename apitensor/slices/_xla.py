@@ -14,11 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from apitensor._core.dtypes import DType, int64
-from apitensor._core.fused import evaluate
-from apitensor._core.operands import missing_value
-from apitensor._core.scalar_function import ScalarFunction
-from apitensor._core.windows import Bounds, Placement, Plan, Run, bounds, first_position, position_dtype
+from apitensor._array.dtypes import DType, int64
+from apitensor._array.operands import missing_value
+from apitensor._formula.scalar_function import ScalarFunction
+from apitensor.nn._fused import evaluate
+from apitensor.pallas.slices.windows import Bounds, Placement, Plan, Run, bounds, first_position, position_dtype
 
 
 class _Operands:

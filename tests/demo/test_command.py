@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import pytest
 
-from apitensor._core.compat import HAS_KERNELS
+from apitensor._compat import HAS_KERNELS
 from apitensor.demo import __main__ as demo
 from apitensor.demo.arguments import MODELS, parse_arguments
 from apitensor.demo.corpus import Pair

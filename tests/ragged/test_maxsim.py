@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import apitensor as xp
-from apitensor._core.primitive import kernels
 from apitensor.ragged import Ragged, maxsim
 from tests.ragged.reference import TOLERANCE, random_rows
 from tests.support import KERNEL_PATH, assert_close
@@ -70,7 +69,8 @@ def test_random_lengths_agree_with_numpy(path, paired, dtype, width):
 @pytest.mark.kernels
 def test_runs_of_many_documents_that_end_anywhere_in_a_tile(monkeypatch):
     # The interpreter would take minutes over as many documents as it takes to make runs of both lengths.
-    kernel = kernels("maxsim")
+    from apitensor.pallas.ragged import maxsim as kernel
+
     monkeypatch.setattr(kernel, "_FEWEST_BLOCKS", 8)
     monkeypatch.setattr(kernel, "_FEW_TOKENS", kernel._MANY_TOKENS._replace(last_blocks=2))
     for seed in range(3):

@@ -9,7 +9,7 @@ import array_api_strict as strict
 import pytest
 
 import apitensor as xp
-from apitensor._core import array, autodiff
+from apitensor._array import array, autodiff
 from apitensor._standard import conversion
 
 STRICT_ONLY = {"ArrayAPIStrictFlags", "Device", "ModuleType"}

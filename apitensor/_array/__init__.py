@@ -1,0 +1,1 @@
+"""`Array`, its dtypes and indices, the intake of arguments, and eager dispatch."""

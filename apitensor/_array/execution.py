@@ -1,0 +1,96 @@
+"""Running a formula as one compiled program, with 64-bit data kept whatever JAX's x64 flag says.
+
+A formula is a function of JAX arrays (its operands, positional) and of hashable options (keywords). Checks inside it
+run when it is traced, so they cost nothing on later calls.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.core import Tracer
+from jax.tree_util import tree_leaves
+
+from apitensor._array.dtypes import WIDE
+
+Formula: TypeAlias = Callable[..., Any]
+
+# Bounds the programs kept alive when options keep changing, as the shapes given to `reshape` can.
+_CACHED_FORMULAS = 2048
+
+
+def name_of(formula: Formula) -> str:
+    """The public name that errors and profiles show for `formula`."""
+    return formula.__name__.lstrip("_")
+
+
+def strong(value: jax.Array) -> jax.Array:
+    """`value` without JAX's weak type, which would make it promote like a Python number."""
+    return lax.convert_element_type(value, value.dtype) if getattr(value, "weak_type", False) else value
+
+
+@functools.lru_cache(maxsize=_CACHED_FORMULAS)
+def compiled(formula: Formula, donate: bool = False, /, **options: Any) -> Formula:
+    """`formula` under `jit` with its options bound; with `donate`, it reuses its first operand's buffer."""
+
+    def program(*operands: Any) -> Any:
+        return jax.tree.map(strong, formula(*map(jnp.asarray, operands), **options))  # NumPy, if jit is off
+
+    program.__name__ = program.__qualname__ = name_of(formula)
+    # An operand that the result does not depend on must still decide the device, and still give up its buffer.
+    return jax.jit(program, inline=True, donate_argnums=(0,) if donate else (), keep_unused=True)
+
+
+def is_traced(tree: Any) -> bool:
+    """Whether any leaf of `tree` belongs to a JAX transformation."""
+    for leaf in tree_leaves(tree):  # noqa: SIM110 (a generator would double the time)
+        if isinstance(leaf, Tracer):
+            return True
+    return False
+
+
+def call_wide(name: str, function: Callable[..., Any], *operands: Any) -> Any:
+    """Call `function` with x64 on. JAX cannot keep that up inside a transformation, so there it raises."""
+    if not is_traced(operands):
+        with jax.enable_x64(True):
+            result = function(*operands)
+        if not is_traced(result):
+            return result
+    raise TypeError(
+        f"{name}: this needs a 64-bit dtype, which JAX cannot keep inside a transformation with jax_enable_x64 off; "
+        "turn that flag on, or make the data 32-bit beforehand with dtype=, as in xp.asarray(x, dtype=xp.float32)"
+    )
+
+
+def execute(formula: Formula, operands: Sequence[Any], options: dict[str, Any], *, donate: bool = False) -> Any:
+    """Run `formula`, in 64 bits if an operand or its `dtype` option has them."""
+    program = compiled(formula, donate, **options)
+    if not jax.enable_x64.value:
+        if options.get("dtype") in WIDE:
+            return call_wide(name_of(formula), program, *operands)
+        for operand in operands:
+            if getattr(operand, "dtype", None) in WIDE:
+                return call_wide(name_of(formula), program, *operands)
+    return program(*operands)
+
+
+def put(name: str, value: jax.Array | np.ndarray, device: Any = None, *, copy: bool = False) -> jax.Array:
+    """`jax.device_put` that keeps 64 bits. `copy` asks for a buffer that nothing else holds."""
+    if copy and not isinstance(value, jax.Array):
+        value = np.array(value)  # on a CPU, JAX shares NumPy's memory even when told not to
+    transfer = functools.partial(jax.device_put, device=device, may_alias=False if copy else None)
+    if value.dtype in WIDE and not jax.enable_x64.value:
+        return call_wide(name, transfer, value)
+    return transfer(value)
+
+
+def data_dependent_shape(name: str, remedy: str) -> TypeError:
+    """The error for a result whose shape a transformation cannot know."""
+    return TypeError(
+        f"{name}: the shape of the result depends on the data, but inside jit, vmap or scan every shape must be known "
+        f"before the data is; call it outside the transformation, or {remedy}"
+    )

@@ -1,0 +1,111 @@
+"""Everything that depends on the version of JAX."""
+
+import contextlib
+import dataclasses
+import functools
+import importlib.util
+import itertools
+import math
+import sys
+import types
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir, partial_eval
+from jax.sharding import AbstractMesh
+
+HAS_INTERPRETER = jax.__version_info__ >= (0, 11, 2)
+HAS_KERNELS = HAS_INTERPRETER and jax.__version_info__ < (0, 12, 2)  # which removed Pallas's Triton back end
+WHY_NO_INTERPRETER = f"the interpreter needs JAX 0.11.2 or later (and so Python 3.12), and this is {jax.__version__}"
+WHY_NO_KERNELS = f"the kernels need JAX 0.11.2 to 0.12.1 (and so Python 3.12 or later), and this is {jax.__version__}"
+CPU_DROPS_NAN = jax.__version_info__ < (0, 12, 1)  # from maxima and minima
+CPU_WIDENS_BEFORE_LOOPS = jax.__version_info__ < (0, 11, 2)  # all of a bfloat16 array that a loop reads a part of
+
+
+def is_exporting(context: mlir.LoweringRuleContext) -> bool:
+    return context.module_context.lowering_parameters.for_export
+
+
+def automatic_devices(context: mlir.LoweringRuleContext) -> int:
+    """How many devices the compiler is still to spread this part of a program over."""
+    scope: Any = context.module_context.axis_context
+    if hasattr(scope, "num_devices"):
+        return scope.num_devices
+    return math.prod(size for name, size in scope.mesh.shape.items() if name not in scope.manual_axes)
+
+
+def for_custom_partitioning(context: mlir.LoweringRuleContext, mesh: AbstractMesh) -> mlir.LoweringRuleContext | None:
+    """A context in which ``custom_partitioning`` lowers, or None inside a `shard_map`, where it cannot.
+
+    JAX names the devices and their mesh only to its own primitives. Only their number and order matter, so any devices
+    stand in, on axes of prime sizes: those can spell every sharding over ``mesh``, and over parts of its axes.
+    """
+    scope: Any = context.module_context.axis_context
+    if not hasattr(scope, "num_devices"):
+        return None
+    count = scope.num_devices
+    sizes = tuple(factor for size in (mesh.axis_sizes if mesh.size == count else [count]) for factor in _primes(size))
+    stand_in = AbstractMesh(sizes, tuple(f"apitensor_{i}" for i in range(len(sizes))))
+    devices = tuple(itertools.islice(itertools.cycle(jax.devices()), count))
+    scope = dataclasses.replace(scope, device_assignment=devices, abstract_mesh=stand_in)
+    return context.replace(module_context=context.module_context.replace(axis_context=scope))
+
+
+def _primes(number: int) -> list[int]:
+    factor = next((factor for factor in range(2, number + 1) if number % factor == 0), None)
+    return [] if factor is None else [factor, *_primes(number // factor)]
+
+
+def triton() -> Any:
+    """Pallas's Triton back end, which only a JAX with `HAS_KERNELS` has."""
+    _end_search_for_triton_dialect()
+    from jax.experimental.pallas import triton  # type: ignore[attr-defined]
+
+    return triton
+
+
+@contextlib.contextmanager
+def quiet_triton_back_end() -> Iterator[None]:
+    """Keep from users the warning that JAX gives whenever Pallas lowers through Triton."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated", DeprecationWarning)
+        yield
+
+
+@functools.cache
+def _end_search_for_triton_dialect() -> None:
+    """For each Triton type that it meets, jaxlib searches the disk anew for a module that does not exist.
+
+    That is half the time of lowering a kernel. An empty module ends the search.
+    """
+    name = "jaxlib.mlir.dialects.tt"
+    if name not in sys.modules and importlib.util.find_spec(name) is None:
+        sys.modules[name] = types.ModuleType(name)
+
+
+def keep_when_unused(primitive: Primitive) -> None:
+    """Exempt a primitive of one operand from JAX's removal of dead code."""
+    partial_eval.dce_rules[primitive] = lambda *arguments: ([True], arguments[-1])  # JAX 0.12 added an argument.
+
+
+def expand_under_checkify(primitive: Primitive, expansion: Callable[..., None]) -> None:
+    """Have ``checkify`` treat a primitive of one operand and no result as ``expansion(operand, **params)``.
+
+    This is the one use of JAX's internals. The public ``checkify.debug_check`` carries an effect, which takes every
+    jitted function around it off the fast dispatch path even when nothing is being checked.
+    """
+    try:
+        from jax._src.checkify import checkify_jaxpr, error_checks
+    except ImportError:  # A later JAX may move them; only the reports are lost then.
+        return
+
+    def rule(*arguments: Any, **params: Any) -> Any:
+        *context, error, enabled, operand = arguments  # JAX 0.11 added the context.
+        jaxpr = jax.make_jaxpr(lambda operand: expansion(operand, **params))(operand)
+        forwarded: list[Any] = [*context, jaxpr, enabled, error, operand]
+        return checkify_jaxpr(*forwarded)
+
+    error_checks[primitive] = rule

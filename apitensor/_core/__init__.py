@@ -1,1 +1,0 @@
-"""What every part of apitensor builds on."""

@@ -1,0 +1,1 @@
+"""Tracing and replaying an elementwise function, for XLA and the kernels alike."""

@@ -1,0 +1,42 @@
+"""`save` and `load`. They import the code that does the work when called, which keeps ``import apitensor`` light."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+
+def save(path: str | os.PathLike[str], tree: Any) -> None:
+    """Write an array, or a pytree of arrays, Python numbers and strings, to a safetensors file.
+
+    The file is replaced in one step, so a save that fails or is killed leaves the old one whole.
+
+    >>> save("model.safetensors", {"w": xp.eye(2), "step": 7})
+    >>> load("model.safetensors")["step"]
+    7
+    """
+    from apitensor._saving import tree_file
+
+    tree_file.write(_as_path("save", path), tree)
+
+
+def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
+    """Read what `save` wrote, bit for bit. A safetensors file from another writer gives a dict of `Array`.
+
+    With ``like``, the result has its containers, its kinds of array and its devices or shardings, and the file must
+    have its paths, shapes and dtypes. Without, a container of a class other than Python's or apitensor's comes back as
+    a dict, since loading never runs code that a file names.
+
+    >>> save("pair.safetensors", [xp.ones(2), xp.zeros(1)])
+    >>> first, second = load("pair.safetensors", like=(xp.empty(2), xp.empty(1)))
+    >>> first.tolist()
+    [1.0, 1.0]
+    """
+    from apitensor._saving import tree_file
+
+    return tree_file.read(_as_path("load", path), like)
+
+
+def _as_path(function: str, path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"{function}: path is of type {type(path).__name__}; it must be a string or a pathlib.Path")
+    return Path(path)

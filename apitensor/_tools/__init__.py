@@ -1,1 +1,0 @@
-"""Everyday tools: printing, saving and loading."""

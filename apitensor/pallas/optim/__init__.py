@@ -1,0 +1,1 @@
+"""The kernels of `apitensor.optim`."""

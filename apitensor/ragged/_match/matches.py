@@ -1,0 +1,83 @@
+"""`Matches`: the matrices of a batch of pairs, end to end in one array."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import GetAttrKey
+
+from apitensor._array.arguments import as_count
+from apitensor._array.boundary import unwrap, wrap_like
+from apitensor._array.execution import execute
+from apitensor.pallas.ragged.pairs import PairShape
+from apitensor.ragged import _padding
+from apitensor.ragged._offsets import running_total, sequence_index
+from apitensor.ragged._ragged import check_width
+
+
+class Matches:
+    """What `match_matrix` returns, a pytree. ``m[i]`` has shape ``[T, len(x[i]), len(y[i])]``."""
+
+    __slots__ = ("_shape", "_values", "_x_offsets", "_y_offsets")
+
+    _values: Any
+    _x_offsets: jax.Array
+    _y_offsets: jax.Array
+    _shape: PairShape
+
+    def __init__(self) -> None:
+        raise TypeError("Matches cannot be made directly; match_matrix returns one")
+
+    @property
+    def values(self) -> Any:
+        """Each pair's matrices in row-major order, end to end, and then zeros."""
+        return self._values
+
+    @property
+    def offsets(self) -> Any:
+        """Where each pair's entries start in `values`, and where the last one's end."""
+        entries = self._shape.entries(jnp.diff(self._x_offsets), jnp.diff(self._y_offsets))
+        return wrap_like(running_total(entries), self._values)
+
+    def to_padded(self, rows: int, columns: int, *, fill: Any = 0) -> Any:
+        """The matrices as one array of shape ``[B, T, rows, columns]``, with ``fill`` around each."""
+        rows, columns = as_count("to_padded", "rows", rows), as_count("to_padded", "columns", columns)
+        check_width("rows", rows, self._x_offsets)
+        check_width("columns", columns, self._y_offsets)
+        values = unwrap(self._values)
+        operands = (values, self._x_offsets, self._y_offsets, _padding.as_fill(fill, values.dtype))
+        options = {"shape": self._shape, "rows": rows, "columns": columns}
+        return wrap_like(execute(_padding.matches_to_padded, operands, options), self._values, fill)
+
+    def __len__(self) -> int:
+        return self._x_offsets.shape[-1] - 1
+
+    def __getitem__(self, index: int) -> Any:
+        """One pair's matrices. The offsets must be concrete."""
+        index = sequence_index("Matches", index, self._x_offsets, self._y_offsets)
+        heights, widths = (np.diff(np.asarray(x)[: index + 2]) for x in (self._x_offsets, self._y_offsets))
+        entries = self._shape.entries(heights, widths)
+        start = int(entries[:-1].sum())
+        block = self._values[start : start + int(entries[-1])]
+        return block.reshape((self._shape.channels, int(heights[-1]), int(widths[-1])))
+
+    def __repr__(self) -> str:
+        return f"Matches(values={self._values!r}, x_offsets={self._x_offsets!r}, y_offsets={self._y_offsets!r})"
+
+
+def assemble_matches(shape: PairShape, children: Any) -> Matches:
+    matches = object.__new__(Matches)
+    matches._values, matches._x_offsets, matches._y_offsets = children
+    matches._shape = shape
+    return matches
+
+
+def _flatten(m: Matches) -> tuple[Any, PairShape]:
+    children = {"values": m._values, "x_offsets": m._x_offsets, "y_offsets": m._y_offsets}
+    return [(GetAttrKey(name), child) for name, child in children.items()], m._shape
+
+
+jax.tree_util.register_pytree_with_keys(Matches, _flatten, assemble_matches)

@@ -1,0 +1,136 @@
+"""The match matrices as JAX primitives.
+
+With p the projection ``x @ w``, the sum of ``g * (p @ y.T)`` over all pairs is linear in each of g, p and y, and its
+partial derivatives are the matrices and their two gradients. `match` adds the projection and the activation.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from apitensor._array.dtypes import working_dtype
+from apitensor._formula.scalar_function import ScalarFunction
+from apitensor._primitive.definition import Rules, Shape, define_primitive
+from apitensor.pallas.ragged.pairs import PairShape
+from apitensor.ragged._match import xla
+from apitensor.ragged._match.projection import project, project_real_rows
+from apitensor.ragged._match.xla import activate
+from apitensor.ragged._trilinear import TrilinearForm, bilinear_tangent, why_no_product_kernel
+
+
+def _match_projected_kernel(*operands: jax.Array, **params: Any) -> Any:
+    from apitensor.pallas.ragged.match import match_projected
+
+    return match_projected(*operands, **params)
+
+
+def _projection_gradient_kernel(*operands: jax.Array, **params: Any) -> Any:
+    from apitensor.pallas.ragged.match_gradient import projection_gradient
+
+    return projection_gradient(*operands, **params)
+
+
+def _y_gradient_kernel(*operands: jax.Array, **params: Any) -> Any:
+    from apitensor.pallas.ragged.match_gradient import y_gradient
+
+    return y_gradient(*operands, **params)
+
+
+_form = TrilinearForm()
+_matrices = _form.define(
+    "match_projected",
+    "py->g",
+    xla=xla.matrices,
+    kernel=_match_projected_kernel,
+)
+_form.define(
+    "match_projection_gradient",
+    "gy->p",
+    xla=xla.projection_gradient,
+    kernel=_projection_gradient_kernel,
+)
+_form.define(
+    "match_y_gradient",
+    "gp->y",
+    xla=xla.y_gradient,
+    kernel=_y_gradient_kernel,
+)
+
+
+def unrounded(result: Shape) -> Shape:
+    return Shape(result.shape, working_dtype(result.dtype))
+
+
+def _match_xla(
+    x: jax.Array,
+    w: jax.Array,
+    y: jax.Array,
+    *offsets: jax.Array,
+    activation: ScalarFunction | None,
+    result: Shape,
+    shape: PairShape,
+    precision: Any,
+) -> jax.Array:
+    projection = project(x, w, precision)
+    scores = xla.matrices(projection, y, *offsets, result=unrounded(result), shape=shape, precision=precision)
+    return (scores if activation is None else activate(activation, scores, offsets, shape)).astype(result.dtype)
+
+
+def _match_kernel(
+    x: jax.Array,
+    w: jax.Array,
+    y: jax.Array,
+    *offsets: jax.Array,
+    activation: ScalarFunction | None,
+    result: Shape,
+    **params: Any,
+) -> jax.Array:
+    from apitensor.pallas.ragged import match as kernel
+    from apitensor.pallas.triton import elementwise
+
+    if activation is not None and not elementwise.can_evaluate(activation):
+        scores = _match_kernel(x, w, y, *offsets, activation=None, result=unrounded(result), **params)
+        return activate(activation, scores, offsets, params["shape"]).astype(result.dtype)
+    if kernel.projects_well(x, w, params["shape"], pairs=len(offsets[0]) - 1):
+        return kernel.project_and_match(x, w, y, *offsets, activation=activation, result=result, **params)
+    projection = project(x, w, params["precision"])
+    return kernel.match_projected(projection, y, *offsets, activation=activation, result=result, **params)
+
+
+def _match_jvp(
+    operands: Sequence[jax.Array],
+    tangents: Sequence[Any],
+    *,
+    activation: ScalarFunction | None,
+    result: Shape,
+    **params: Any,
+) -> tuple[jax.Array, jax.Array]:
+    (x, w, y, *offsets), (dx, dw, dy, *_) = operands, tangents
+    projected = functools.partial(project_real_rows, x_offsets=offsets[0], precision=params["precision"])
+    projection, projection_tangent = projected(x, w), bilinear_tangent(projected, (x, w), (dx, dw))
+    params["result"] = result if activation is None else unrounded(result)
+    scores = match(*operands, activation=None, **params)
+    tangent = bilinear_tangent(
+        functools.partial(_matrices, **params), (projection, y, *offsets), (projection_tangent, dy)
+    )
+    if activation is None:
+        return scores, tangent
+
+    def finish(scores: jax.Array) -> jax.Array:
+        return activate(activation, scores, tuple(offsets), params["shape"]).astype(result.dtype)
+
+    return jax.jvp(finish, (scores,), (tangent,))
+
+
+match = define_primitive(
+    "match_matrix",
+    Rules(
+        shape=lambda *operands, result, **params: result,
+        xla=_match_xla,
+        kernel=_match_kernel,
+        jvp=_match_jvp,
+        unsupported=why_no_product_kernel,
+    ),
+)

@@ -1,0 +1,108 @@
+"""The products that won a pooling, as a function of the rows that made them.
+
+``winners[k, r]`` is the row of y that gave row r its k-th product, or -1. Choosing winners has no derivative, so a
+pooling's tangent is that of these few products, whose transposes need neither the matrix nor the search again.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from apitensor._array.dtypes import working_dtype
+from apitensor._primitive.definition import Shape
+from apitensor.pallas.ragged.pairs import PairShape
+from apitensor.ragged._offsets import missing_unless, pairs_hold, take_rows
+from apitensor.ragged._trilinear import TrilinearForm
+
+MOST_RANKS_IN_KERNEL = 16  # Each rank takes registers, and code of its own.
+_GATHERED_AT_ONCE = 2**20  # elements, which bounds the XLA path's temporary memory
+
+
+def won_products(
+    rows: jax.Array, y: jax.Array, winners: jax.Array, offsets: Sequence[jax.Array], **params: Any
+) -> jax.Array:
+    """``rows[r] · y[winners[k, r]]``, unrounded; 0 where there is no winner. See `pallas.winners` for the rest."""
+    return _products(rows, y, winners, *offsets, result=Shape(winners.shape, working_dtype(y.dtype)), **params)
+
+
+def _in_chunks(update: Callable[..., Any], start: Any, width: int, winners: jax.Array, *others: jax.Array) -> Any:
+    """Scan ``update(carry, winners, *others)`` over the ranks, as many at a time as is worth a step."""
+    ranks, count = winners.shape
+    chunk = max(1, min(ranks, _GATHERED_AT_ONCE // max(1, count * width)))
+    shape, padding = (-(-ranks // chunk), chunk, count), ((0, -ranks % chunk), (0, 0))
+    chunks = [jnp.pad(x, padding, constant_values=-1).reshape(shape) for x in (winners, *others)]
+    return lax.scan(lambda carry, chunk: update(carry, *chunk), start, chunks)
+
+
+def _won_rows(y: jax.Array, winners: jax.Array) -> jax.Array:
+    return take_rows(y, winners, winners >= 0).astype(working_dtype(y.dtype))
+
+
+def _products_xla(
+    rows: jax.Array, y: jax.Array, winners: jax.Array, *_: Any, result: Shape, **params: Any
+) -> jax.Array:
+    def multiply(_: None, winners: jax.Array) -> tuple[None, jax.Array]:
+        return None, jnp.where(winners >= 0, (_won_rows(y, winners) * rows).sum(-1), 0)
+
+    return lax.collapse(_in_chunks(multiply, None, y.shape[1], winners)[1], 0, 2)[: len(winners)].astype(result.dtype)
+
+
+def _nan_for_bad_offsets(gradient: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    def checked(*operands: jax.Array, result: Shape, shape: PairShape, **params: Any) -> jax.Array:
+        valid = pairs_hold(operands[3], operands[4], shape)
+        return missing_unless(valid, gradient(*operands[:3], result=result, **params).astype(result.dtype))
+
+    return checked
+
+
+def _row_gradient_xla(weights: jax.Array, y: jax.Array, winners: jax.Array, *, result: Shape, **_: Any) -> jax.Array:
+    def add(total: jax.Array, winners: jax.Array, weights: jax.Array) -> tuple[jax.Array, None]:
+        return total + (jnp.where(winners >= 0, weights, 0)[..., None] * _won_rows(y, winners)).sum(0), None
+
+    return _in_chunks(add, jnp.zeros(result.shape, weights.dtype), y.shape[1], winners, weights)[0]
+
+
+def _y_gradient_xla(weights: jax.Array, rows: jax.Array, winners: jax.Array, *, result: Shape, **_: Any) -> jax.Array:
+    def add(total: jax.Array, winners: jax.Array, weights: jax.Array) -> tuple[jax.Array, None]:
+        return total.at[winners].add(weights[..., None] * rows, mode="drop", wrap_negative_indices=False), None
+
+    total = jnp.zeros(result.shape, weights.dtype)
+    return _in_chunks(add, total, rows.shape[1], winners, weights)[0] if total.size else total
+
+
+def _row_gradient_kernel(*operands: jax.Array, result: Shape, interpret: bool, **_: Any) -> jax.Array:
+    from apitensor.pallas.ragged import winners
+
+    return winners.row_gradient(*operands, dtype=result.dtype, interpret=interpret)
+
+
+def _too_many_ranks(weights: Shape, *_: Shape, all_against_all: bool, **params: Any) -> str | None:
+    if all_against_all or len(weights) <= MOST_RANKS_IN_KERNEL:
+        return None
+    return f"the kernel compiles slowly for k above {MOST_RANKS_IN_KERNEL}"
+
+
+def _y_gradient_kernel(*operands: jax.Array, **params: Any) -> Any:
+    from apitensor.pallas.ragged.winners import y_gradient
+
+    return y_gradient(*operands, **params)
+
+
+_form = TrilinearForm()
+_products = _form.define("winners_products", "ry->g", xla=_products_xla, kernel=None)
+_form.define(
+    "winners_row_gradient",
+    "gy->r",
+    xla=_nan_for_bad_offsets(_row_gradient_xla),
+    kernel=_nan_for_bad_offsets(_row_gradient_kernel),
+)
+_form.define(
+    "winners_y_gradient",
+    "gr->y",
+    xla=_nan_for_bad_offsets(_y_gradient_xla),
+    kernel=_y_gradient_kernel,
+    slower=_too_many_ranks,
+)

@@ -1,0 +1,77 @@
+import logging
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import apitensor as xp
+from apitensor._compat import HAS_KERNELS
+from tests.ragged.reference import match
+from tests.support import ON_GPU, kernels_in, lower_for_cuda
+
+X = jnp.ones((3, 2))
+
+
+def total(x, **options):
+    return match(x, jnp.ones((2, 1, 2), x.dtype), x, [0, 3], [0, 3], **options).values.sum()
+
+
+def test_an_unknown_name_is_refused():
+    with pytest.raises(ValueError, match=r"name is 'cuda'; it must be one of .*'pallas'"):
+        xp.implementation("cuda")
+
+
+@pytest.mark.kernels
+def test_the_choice_is_part_of_the_cache_key():
+    compiled = jax.jit(total)
+    assert kernels_in(lower_for_cuda(compiled, X))
+    with xp.implementation("xla"):
+        assert not kernels_in(lower_for_cuda(compiled, X))
+
+
+@pytest.mark.kernels
+def test_a_choice_inside_a_jitted_function_holds_for_its_gradient_too():
+    @jax.jit
+    def through_xla(x):
+        with xp.implementation("xla"):
+            return total(x)
+
+    assert not kernels_in(lower_for_cuda(jax.value_and_grad(through_xla), X))
+
+
+@pytest.mark.skipif(ON_GPU, reason="there is a GPU")
+def test_pallas_says_why_it_cannot_run():
+    with xp.implementation("pallas"), pytest.raises(NotImplementedError, match="need an NVIDIA GPU"):
+        total(X)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("dtype", "card", "reason"),
+    [("float64", "NVIDIA H100", "not float64"), ("float32", "Tesla T4", "this card has 7.5")],
+)
+def test_auto_logs_why_it_chose_xla_where_pallas_raises(caplog, dtype, card, reason):
+    x = jax.ShapeDtypeStruct(X.shape, dtype)
+    with jax.enable_x64(True), caplog.at_level(logging.DEBUG, "apitensor"):
+        assert not kernels_in(lower_for_cuda(total, x, on=card))
+        with xp.implementation("pallas"), pytest.raises(NotImplementedError, match=reason):
+            lower_for_cuda(total, x, on=card)
+    assert reason in caplog.text
+
+
+@pytest.mark.kernels
+@pytest.mark.skipif(not HAS_KERNELS, reason="this JAX cannot lower the kernels")
+def test_an_exported_program_goes_through_xla():
+    device = jax.sharding.AbstractDevice("NVIDIA H100", 1, "cuda")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
+        assert not kernels_in(jax.export.export(jax.jit(total), platforms=["cuda"])(X).mlir_module())
+
+
+@pytest.mark.skipif(HAS_KERNELS or ON_GPU, reason="this JAX has the kernels, or has warned already")
+def test_a_gpu_user_on_a_jax_without_kernels_is_warned_once():
+    with pytest.warns(RuntimeWarning, match="need JAX 0.11.2 to 0.12.1") as warned:
+        for precision in ("default", "highest"):
+            jax.jit(total, static_argnames="precision").trace(X, precision=precision).lower(
+                lowering_platforms=("cuda",)
+            )
+    assert len(warned) == 1
