@@ -6,6 +6,8 @@ After a change that is meant, ``python tests/test_public_api.py`` writes that fi
 import dataclasses
 import importlib
 import inspect
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -69,6 +71,17 @@ def test_a_module_shows_nothing_but_what_it_lists(name):
     module = importlib.import_module(name)
     shown = {key for key, value in vars(module).items() if not key.startswith("_") and not inspect.ismodule(value)}
     assert shown <= set(module.__all__)
+
+
+def test_any_module_may_be_imported_first():
+    script = """
+import importlib, sys
+for name in sys.argv[1:]:
+    importlib.import_module(name)
+    for loaded in [loaded for loaded in sys.modules if loaded.startswith("apitensor")]:
+        del sys.modules[loaded]
+"""
+    assert subprocess.run([sys.executable, "-c", script, *MODULES], cwd=PINNED.parent.parent).returncode == 0
 
 
 if __name__ == "__main__":

@@ -17,7 +17,6 @@ from jax import lax
 from apitensor._array.dtypes import DType, int64
 from apitensor._array.operands import missing_value
 from apitensor._formula.scalar_function import ScalarFunction
-from apitensor.nn._fused import evaluate
 from apitensor.pallas.slices.windows import Bounds, Placement, Plan, Run, bounds, first_position, position_dtype
 
 
@@ -118,6 +117,8 @@ def is_all_inside(plan: Plan, arrays: Sequence[jax.Array], starts: Sequence[jax.
 
 def apply(*operands: jax.Array, plan: Plan, function: ScalarFunction, dtype: DType, inside: bool = False) -> jax.Array:
     """The operation, in a form that JAX can differentiate. ``inside`` promises that no element is skipped."""
+    from apitensor.nn._fused import evaluate  # `nn` imports this package
+
     with _wide_enough(plan, operands[: plan.arrays]):
         call = _Operands(plan, operands[: plan.arrays], operands[plan.arrays :], inside)
         values = [call.read(window) for window in plan.sources]
