@@ -58,8 +58,7 @@ def mse(prediction: Input, target: Input, *, axis: Axes = 0) -> ArrayLike:
     >>> mse(jnp.array([1.0, 3.0]), jnp.zeros(2)).item()
     2.5
     """
-    inputs = checked("mse", "prediction", prediction), checked("mse", "target", target, integers=True)
-    shape = common_shape("mse", inputs, None)
+    inputs, shape = _sides("mse", prediction, target)
     axes = resolve_axes("mse", as_axes("mse", axis), len(shape))
     count = math.prod(shape[axis] for axis in axes)
     weight = 0.5 / count if count else math.nan
@@ -76,8 +75,19 @@ def dmse(prediction: Input, target: Input) -> ArrayLike:
     >>> dmse(jnp.array([1.0, 3.0]), jnp.ones(2)).tolist()
     [0.0, 2.0]
     """
-    inputs = checked("dmse", "prediction", prediction), checked("dmse", "target", target, integers=True)
-    return call("dmse", elementwise(operator.sub, inputs=2), inputs)
+    return call("dmse", elementwise(operator.sub, inputs=2), _sides("dmse", prediction, target)[0])
+
+
+def _sides(name: str, prediction: Any, target: Any) -> tuple[tuple[Any, Any], tuple[int, ...]]:
+    """The two sides of a loss and its shape. One side may broadcast to the other, but not each to a third shape."""
+    sides = checked(name, "prediction", prediction), checked(name, "target", target, integers=True)
+    shape = common_shape(name, sides, None)
+    if all((1,) * (len(shape) - len(x.shape)) + x.shape != shape for x in sides):
+        raise ValueError(
+            f"{name}: prediction has shape {sides[0].shape} and target {sides[1].shape}, which would both be stretched "
+            f"to {shape}; one must broadcast to the shape of the other, so squeeze or reshape it"
+        )
+    return sides, shape
 
 
 def _weighted_square(prediction: jax.Array, target: jax.Array, weight: jax.Array) -> jax.Array:
