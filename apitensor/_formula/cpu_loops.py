@@ -22,8 +22,7 @@ def results_through_xla(function: ScalarFunction, arguments: Sequence[jax.Array]
     """``function.results(*arguments)``. Only a CPU gets the rewritten function."""
     if not any(map(_is_exp2, equations(function.jaxpr))):
         return function.results(*arguments)
-    tuned, captured = _tuned_for_cpu(function)
-    return lax.platform_dependent(*arguments, cpu=functools.partial(tuned.results, *captured), default=function.results)
+    return lax.platform_dependent(*arguments, cpu=_tuned_for_cpu(function).results, default=function.results)
 
 
 def _is_exp2(equation: JaxprEqn) -> bool:
@@ -78,8 +77,8 @@ def _results_on_cpu(function: ScalarFunction, *arguments: jax.Array) -> list[jax
 
 
 @functools.lru_cache(maxsize=_CACHED_FUNCTIONS)
-def _tuned_for_cpu(function: ScalarFunction) -> tuple[ScalarFunction, tuple[jax.Array, ...]]:
-    """The function with a faster `exp2`, and what that captured. It must not be differentiated."""
+def _tuned_for_cpu(function: ScalarFunction) -> ScalarFunction:
+    """The function with a faster `exp2`. It must not be differentiated."""
     with function.at_full_width():
         tuned = functools.partial(_results_on_cpu, function)
-        return trace_scalars(tuned, function.argument_dtypes, function.name, (function, "cpu"))
+        return trace_scalars(tuned, function.argument_dtypes, function.name, (function, "cpu"))[0]

@@ -14,6 +14,9 @@ from jax.sharding import AbstractMesh
 
 from apitensor._array.boundary import unwrap
 from apitensor._array.dtypes import HALF, WIDE, working_dtype
+from apitensor._array.staging import is_staged, is_transformed
+from apitensor._formula.fingerprint import APPROXIMATE_SCOPE, fingerprint
+from apitensor._formula.literals import capturing_literals
 
 _ELEMENTWISE = frozenset(
     """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e bitcast_convert_type cbrt ceil
@@ -30,8 +33,6 @@ _PROBE_SHAPE = (3, 3)  # Square, so that products and transposes trace, and are 
 _READING_BITS = frozenset({"bitcast_convert_type", "nextafter"})
 _CACHED_TRACES = 512
 
-APPROXIMATE_SCOPE = "apitensor_approximately"
-
 # Part of JAX's cache key, so that a jitted function is traced anew for each value.
 _tracing = jax.make_user_context(default_value=False)
 _unchanging: set[Callable[..., Any]] = set()
@@ -39,7 +40,7 @@ _unchanging: set[Callable[..., Any]] = set()
 
 @dataclasses.dataclass(frozen=True)
 class ScalarFunction:
-    """A function of scalars. Two that come from the same code and trace alike are equal, and compile once."""
+    """A function of scalars. Two that compute the same are equal, and compile once."""
 
     jaxpr: Jaxpr = dataclasses.field(compare=False, repr=False)
     identity: Hashable = dataclasses.field(repr=False)
@@ -100,20 +101,41 @@ def is_tracing_elementwise() -> bool:
 
 
 def trace_scalars(
-    function: Callable[..., Any], types: Sequence[Any], name: str, identity: Hashable = None
-) -> tuple[ScalarFunction, tuple[jax.Array, ...]]:
-    """Trace a function that is known to be elementwise. ``types`` holds dtypes or `jax.ShapeDtypeStruct`s."""
+    function: Callable[..., Any], types: Sequence[Any], name: str, identity: Hashable
+) -> tuple[ScalarFunction]:
+    """Trace an elementwise function that ``identity`` determines. ``types`` holds dtypes or `jax.ShapeDtypeStruct`s."""
     traced = _trace(function, types, ())
-    if identity is None:
-        # The text of a jaxpr leaves out custom derivatives, so the code is part of the identity too.
-        identity = (getattr(function, "__code__", function), traced.jaxpr.pretty_print(use_color=False))
+    if traced.consts:  # A derivative's rule captured them, so no caller could pass them.
+        traced = _trace(jax.jit(jaxpr_as_fun(ClosedJaxpr(traced.jaxpr, jax.device_get(traced.consts)))), types, ())
+    return (ScalarFunction(traced.jaxpr, identity, name),)
+
+
+def _identified(function: Callable[..., Any], traced: ClosedJaxpr) -> tuple[ScalarFunction, tuple[jax.Array, ...]]:
+    """``function`` by what its trace computes, and what that captured."""
+    if _is_library_function(function):
+        identity: Hashable = function, fingerprint(traced.jaxpr, with_derivatives=False)
+    else:
+        # A larger program compiles once whatever its numbers are, and gains from knowing them.
+        traced, with_derivatives = traced if is_staged() else capturing_literals(traced), is_transformed()
+        with _tracing_scalars():
+            identity = fingerprint(traced.jaxpr, with_derivatives=with_derivatives)
+    name = getattr(function, "__name__", type(function).__name__)
     return ScalarFunction(traced.jaxpr, identity, name), tuple(traced.consts)
 
 
 def trace_elementwise(
-    function: Callable[..., Any], dtypes: Sequence[Any], role: str, *, several_results: bool = False
+    function: Callable[..., Any], dtypes: Sequence[Any], role: str
 ) -> tuple[ScalarFunction, tuple[jax.Array, ...]]:
-    """Trace ``function`` for arguments of ``dtypes``; also returns the arrays it captured. ``role`` starts errors."""
+    """Trace ``function`` for arguments of ``dtypes``; also returns the scalars it captured. ``role`` starts errors.
+
+    In eager code the Python numbers that it uses count as captured, so that new ones compile nothing.
+    """
+    return _identified(function, _trace_checked(function, dtypes, role, several_results=False))
+
+
+def _trace_checked(
+    function: Callable[..., Any], dtypes: Sequence[Any], role: str, several_results: bool
+) -> ClosedJaxpr:
     if not callable(function):
         raise TypeError(f"{role} must be an elementwise function, not {function!r}")
 
@@ -135,9 +157,9 @@ def trace_elementwise(
         raise
     if operation := _first_mixing_operation(probe, set(probe.invars)):
         raise TypeError(f"{role} must be elementwise, but it uses {operation}")
-    traced, captured = trace_scalars(function, dtypes, getattr(function, "__name__", type(function).__name__))
+    traced = _trace(function, dtypes, ())
     _check_scalar_results(traced.jaxpr, role)
-    return traced, captured
+    return traced
 
 
 def _check_scalar_results(jaxpr: Jaxpr, role: str) -> None:
@@ -160,9 +182,10 @@ def trace_rounding_once(
 
 
 def _is_library_function(function: Any) -> bool:
-    if inspect.isfunction(function) and str(function.__module__).startswith("apitensor."):
+    if inspect.isfunction(function) and str(function.__globals__.get("__name__")).startswith("apitensor."):
         return function.__closure__ is None or function in _unchanging
-    return function is vars(jnp).get(getattr(function, "__name__", ""), NotImplemented)
+    name = getattr(function, "__name__", "")
+    return any(function is vars(library).get(name, NotImplemented) for library in (jnp, jax.nn))
 
 
 @functools.lru_cache(maxsize=_CACHED_TRACES)
@@ -170,13 +193,12 @@ def _trace_rounding_once(
     function: Callable[..., Any], types: tuple[jax.ShapeDtypeStruct, ...], role: str, several_results: bool, wide: bool
 ) -> tuple[ScalarFunction, tuple[jax.Array, ...], list[jnp.dtype]]:
     with jax.enable_x64(wide):
-        traced, captured = trace_elementwise(function, types, role, several_results=several_results)
-        dtypes = traced.result_dtypes
+        traced = _trace_checked(function, types, role, several_results)
+        dtypes = [x.dtype for x in traced.out_avals]  # type: ignore[attr-defined]
         # A copy has nothing to round, and the bits of a float32 are not those that the function asks for.
         if traced.jaxpr.eqns and any(x.dtype in HALF for x in types) and not _reads_half_bits(traced.jaxpr):
-            widened = [x.update(dtype=working_dtype(x.dtype)) for x in types]
-            traced, captured = trace_scalars(function, widened, traced.name)
-    return traced, captured, dtypes
+            traced = _trace(function, [x.update(dtype=working_dtype(x.dtype)) for x in types], ())
+        return *_identified(function, traced), dtypes
 
 
 def without_mesh() -> Any:
@@ -185,11 +207,17 @@ def without_mesh() -> Any:
     return jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=device))
 
 
+@contextlib.contextmanager
+def _tracing_scalars() -> Iterator[None]:
+    with _tracing(True), jax.disable_jit(False), without_mesh():
+        yield
+
+
 def _trace(function: Callable[..., Any], types: Sequence[Any], shape: tuple[int, ...]) -> ClosedJaxpr:
     arguments = [
         x.update(shape=shape) if isinstance(x, jax.ShapeDtypeStruct) else jax.ShapeDtypeStruct(shape, x) for x in types
     ]
-    with _tracing(True), jax.disable_jit(False), without_mesh():
+    with _tracing_scalars():
         return jax.make_jaxpr(lambda *arguments: unwrap(function(*arguments)))(*arguments)
 
 
@@ -233,7 +261,9 @@ def replay(jaxpr: Jaxpr, arguments: Sequence[Any], apply: Callable[[JaxprEqn, li
         if body is None:
             results = jax.tree.leaves(apply(equation, operands))
         else:
-            results = replay(body, [*getattr(_callee(equation), "consts", ()), *operands], apply)
+            # What a jitted helper captured, on the host, since a kernel may close over no JAX array.
+            constants = jax.device_get(getattr(_callee(equation), "consts", ()))
+            results = replay(body, [*constants, *operands], apply)
         values.update(zip(equation.outvars, results, strict=True))
     return [read(x) for x in jaxpr.outvars]
 
