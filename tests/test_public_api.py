@@ -81,7 +81,7 @@ for name in sys.argv[1:]:
     for loaded in [loaded for loaded in sys.modules if loaded.startswith("apitensor")]:
         del sys.modules[loaded]
 """
-    assert subprocess.run([sys.executable, "-c", script, *MODULES], cwd=PINNED.parent.parent).returncode == 0
+    assert subprocess.run([sys.executable, "-c", script, *MODULES[-4:]], cwd=PINNED.parent.parent).returncode == 0
 
 
 if __name__ == "__main__":

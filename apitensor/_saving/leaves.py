@@ -1,5 +1,6 @@
 """One leaf of a tree, on its way to a file and back: its dtype, its kind of array and its devices."""
 
+import math
 from typing import Any
 
 import jax
@@ -23,6 +24,7 @@ VALUES: dict[str, Any] = {
 }
 PAIRS = "complex128"  # The format lacks it, so it is stored as float64 with a last axis of 2.
 KEYS = "prng:"  # and the name of the generator. A key is stored as uint32 with one more axis.
+_ALIGNMENT = 64
 
 
 def is_value(leaf: Any) -> bool:
@@ -102,15 +104,26 @@ def to_host(leaf: Any) -> np.ndarray:
 
 
 def to_tensor(host: np.ndarray, dtype: str) -> np.ndarray:
+    """Row-major, since the library ignores strides."""
     if dtype == PAIRS:
         return np.asarray(host, order="C")[..., None].view(np.float64)
+    return np.asarray(in_file_order(host, dtype), order="C")
+
+
+def in_file_order(host: np.ndarray, dtype: str) -> np.ndarray:
+    """A view whose bytes, row by row, are those of the tensor."""
     return np.moveaxis(host, 0, -1) if dtype.startswith(KEYS) else host
 
 
-def from_tensor(tensor: np.ndarray, dtype: str) -> np.ndarray:
-    if dtype == PAIRS:
-        return tensor.view(np.complex128)[..., 0]
-    return np.moveaxis(tensor, -1, 0) if dtype.startswith(KEYS) else tensor
+def zeros(shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    """Room for what `to_host` would give, aligned so that JAX on a CPU takes it over with no copy."""
+    if dtype.startswith(KEYS):
+        dtype, words = stored_as(dtype)
+        shape = words + shape
+    size = math.prod(shape) * jnp.dtype(dtype).itemsize
+    memory = np.zeros(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size].view(jnp.dtype(dtype)).reshape(shape)
 
 
 def from_host(host: np.ndarray, dtype: str, weak: bool, like: Any) -> Any:
@@ -140,5 +153,10 @@ def _upload(host: np.ndarray, dtype: str, weak: bool, sharding: Any) -> jax.Arra
 def _weakly_typed(host: np.ndarray) -> Any:
     """An array made from Python numbers promotes as they do, so a resumed run needs that to compute the same."""
     with jax.enable_x64(host.dtype in WIDE):
-        zeros = jnp.full(host.shape, host.dtype.type(0).item())
-        return zeros.at[...].set(host) if zeros.dtype == host.dtype else host
+        return _as_weak(host) if jnp.result_type(host.dtype.type(0).item()) == host.dtype else host
+
+
+@jax.jit
+def _as_weak(x: jax.Array) -> jax.Array:
+    # A write keeps the type of the array that it goes into. With an index it needs no temporary memory.
+    return jnp.full((1, *x.shape), x.dtype.type(0).item()).at[0].set(x)[0]

@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from apitensor._array.arguments import check_choice
+
 
 def save(path: str | os.PathLike[str], tree: Any) -> None:
     """Write an array, or a pytree of arrays, Python numbers and strings, to a safetensors file.
@@ -19,12 +21,15 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     tree_file.write(_as_path("save", path), tree)
 
 
-def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
+def load(path: str | os.PathLike[str], *, like: Any = None, partial: bool = False) -> Any:
     """Read what `save` wrote, bit for bit. A safetensors file from another writer gives a dict of `Array`.
+
+    ``path`` may also be the ``*.safetensors.index.json`` of a checkpoint in several files.
 
     With ``like``, the result has its containers, its kinds of array and its devices or shardings, and the file must
     have its paths, shapes and dtypes. Without, a container of a class other than Python's or apitensor's comes back as
-    a dict, since loading never runs code that a file names.
+    a dict, since loading never runs code that a file names. With ``partial``, the file may hold more than ``like``,
+    and the rest is never read.
 
     >>> save("pair.safetensors", [xp.ones(2), xp.zeros(1)])
     >>> first, second = load("pair.safetensors", like=(xp.empty(2), xp.empty(1)))
@@ -33,7 +38,10 @@ def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
     """
     from apitensor._saving import tree_file
 
-    return tree_file.read(_as_path("load", path), like)
+    check_choice("load", "partial", partial, (False, True))
+    if partial and like is None:
+        raise ValueError("load: partial is True, but like is None; like must name the part to load")
+    return tree_file.read(_as_path("load", path), like, partial)
 
 
 def _as_path(function: str, path: Any) -> Path:

@@ -1,13 +1,14 @@
 """A safetensors file of named NumPy arrays: written atomically, and read with errors that name the cause."""
 
-import contextlib
-import functools
+import json
+import math
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+import zlib
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -28,20 +29,23 @@ _NAMES = {
     "F8_E8M0": "float8_e8m0fnu",
 }
 DTYPE_NAMES = frozenset(_NAMES.values())
+_LONGEST_HEADER = 100_000_008  # The format's limit, with the bytes that give the length.
 
 
 class UnusableFile(ValueError):
-    """What is wrong with a file, as the rest of a sentence that starts with its name."""
+    """A path, and what is wrong with that file as the rest of a sentence."""
+
+    def __str__(self) -> str:
+        return "load: {} {}".format(*self.args)
 
 
-def write(path: Path, tensors: Mapping[str, np.ndarray], metadata: dict[str, str]) -> None:
+def write(path: Path, row_major: dict[str, np.ndarray], metadata: dict[str, str]) -> None:
     """Replace the file at ``path`` in one step, once the new one is whole on the disk."""
     target = path.resolve()  # A link stays a link.
     if not target.parent.is_dir():
         raise FileNotFoundError(f"save: {path} cannot be written, since the directory {target.parent} does not exist")
     if target.exists() and not target.is_file():
         raise OSError(f"save: {path} exists and is no regular file; path must name a file")
-    row_major = {name: np.asarray(x, order="C") for name, x in tensors.items()}  # The library ignores strides.
     with tempfile.TemporaryDirectory(prefix=".saving-", dir=target.parent) as scratch:
         draft, ordinary = Path(scratch, "draft"), Path(scratch, "ordinary")
         try:
@@ -64,43 +68,82 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def checksum(tensor: np.ndarray) -> int:
+    return zlib.crc32(_bytes_of(tensor))
+
+
+def _bytes_of(row_major: np.ndarray) -> memoryview:
+    return row_major.reshape(-1).view(np.uint8).data
+
+
+class Tensor(NamedTuple):
+    dtype: str  # NumPy's name, or the format's code if it cannot be loaded
+    shape: tuple[int, ...]
+    start: int  # among the bytes after the header
+    end: int
+
+
 class TensorFile:
-    """An open file. Only `read` touches a tensor's data."""
+    """An open file, which stays the same one if another takes its path. Only `read` touches a tensor's data.
 
-    def __init__(self, path: Path, handle: Any) -> None:
-        self._path, self._handle = path, handle
-        self.names: frozenset[str] = frozenset(handle.keys())
-        self.metadata: dict[str, str] = handle.metadata() or {}
+    The library's reader will not do: it gives no float8, and its map of the file counts as a second copy in memory.
+    """
 
-    def shape(self, name: str) -> tuple[int, ...]:
-        return tuple(self._handle.get_slice(name).get_shape())
+    def __init__(self, path: Path, stream: BinaryIO) -> None:
+        self.path, self._stream = path, stream
+        self._opened_as = self._state()
+        size, start = self._opened_as[0], stream.read(9)  # The length of the header, and its first character.
+        if start == b"version h":
+            raise UnusableFile(path, "is a Git LFS pointer, not the data; fetch that with git lfs pull")
+        if start[8:] not in (b"{", b""):
+            raise UnusableFile(path, f"is not a safetensors file: it starts with {start!r}")
+        self._data = 8 + int.from_bytes(start[:8], "little")
+        try:
+            if not 8 < self._data <= min(size, _LONGEST_HEADER):
+                raise ValueError(f"the header would end at byte {self._data}")
+            header = json.loads(b"{" + stream.read(self._data - 9))
+            self.metadata: dict[str, Any] = dict(header.pop("__metadata__", None) or {})
+            self.tensors = {name: _tensor(name, **entry) for name, entry in header.items()}
+            _check_packed(self.tensors.values(), size - self._data)
+        except (ValueError, TypeError, RecursionError) as error:
+            raise UnusableFile(path, f"is cut off or damaged, at {size} bytes ({error})") from None
 
-    def dtype(self, name: str) -> str:
-        code = self._handle.get_slice(name).get_dtype()
-        if code not in _NAMES:
-            raise UnusableFile(f"holds {name!r} as {code}; only {', '.join(_NAMES)} can be loaded")
-        return _NAMES[code]
+    def read(self, name: str, out: np.ndarray, expected_checksum: int | None) -> None:
+        """Fill ``out``, which takes as many bytes as the tensor."""
+        row_major = out if out.flags.c_contiguous else np.empty(out.shape, out.dtype)
+        self._stream.seek(self._data + self.tensors[name].start)
+        count = self._stream.readinto(_bytes_of(row_major))  # type: ignore[attr-defined]
+        if count != out.nbytes or self._state() != self._opened_as:
+            raise UnusableFile(self.path, "was written over while it was being read")
+        if expected_checksum is not None and checksum(row_major) != expected_checksum:
+            raise UnusableFile(self.path, f"is damaged: the data of {name!r} does not match its checksum")
+        if row_major is not out:
+            out[...] = row_major
 
-    def read(self, name: str) -> np.ndarray:
-        """The elements, in memory of their own."""
-        if (dtype := self.dtype(name)).startswith("float8"):  # The library's NumPy reader lacks these.
-            return np.frombuffer(self._raw[name]["data"], jnp.dtype(dtype)).reshape(self.shape(name))
-        return self._handle.get_tensor(name)
+    def check_loadable(self, name: str) -> None:
+        if (dtype := self.tensors[name].dtype) not in DTYPE_NAMES:
+            raise UnusableFile(self.path, f"holds {name!r} as {dtype}; only {', '.join(_NAMES)} can be loaded")
 
-    @functools.cached_property
-    def _raw(self) -> dict[str, Any]:
-        return dict(safetensors.deserialize(self._path.read_bytes()))
+    def _state(self) -> tuple[int, int]:
+        status = os.fstat(self._stream.fileno())
+        return status.st_size, status.st_mtime_ns
 
 
-@contextlib.contextmanager
-def opened(path: Path) -> Iterator[TensorFile]:
-    with path.open("rb") as stream:
-        start = stream.read(9)  # The length of the header, and its first character.
-    try:
-        handle = safetensors.safe_open(path, framework="numpy")
-    except safetensors.SafetensorError as error:
-        if start[8:] in (b"{", b""):
-            raise UnusableFile(f"is cut off or damaged, at {path.stat().st_size} bytes ({error})") from None
-        raise UnusableFile(f"is not a safetensors file: it starts with {start!r}") from None
-    with handle:
-        yield TensorFile(path, handle)
+def _tensor(name: str, /, dtype: str, shape: list[int], data_offsets: list[int], **_: Any) -> Tensor:
+    start, end = data_offsets
+    if not all(type(number) is int and number >= 0 for number in (*shape, start, end)) or end < start:
+        raise ValueError(f"{name!r} has the shape {shape} and the offsets {data_offsets}")
+    if dtype in _NAMES and end - start != math.prod(shape) * jnp.dtype(_NAMES[dtype]).itemsize:
+        raise ValueError(f"{name!r} is {dtype}{shape}, but takes {end - start} bytes")
+    return Tensor(_NAMES.get(dtype, str(dtype).upper()), tuple(shape), start, end)
+
+
+def _check_packed(tensors: Iterable[Tensor], size: int) -> None:
+    """The format has the tensors fill the rest of the file, with no gap and no overlap."""
+    position = 0
+    for start, end in sorted((tensor.start, tensor.end) for tensor in tensors):
+        if start != position:
+            raise ValueError(f"a tensor starts at byte {start} of the data, and the one before ends at {position}")
+        position = end
+    if position != size:
+        raise ValueError(f"the tensors take {position} bytes, and {size} follow the header")

@@ -14,6 +14,7 @@ from apitensor._array.arguments import as_count, check_ndim
 from apitensor._array.boundary import ArrayLike, unwrap, wrap_like
 from apitensor._array.execution import execute
 from apitensor._array.operands import as_jax, concrete, keeping_width
+from apitensor._stored_form import STORED_FORMS, StoredForm
 from apitensor.ragged import _padding
 from apitensor.ragged._offsets import (
     Integers,
@@ -187,6 +188,13 @@ class Ragged:
         ragged = object.__new__(cls)  # JAX passes leaves that are no arrays, so nothing is checked.
         ragged._values, ragged._offsets = children
         return ragged
+
+
+STORED_FORMS[Ragged] = StoredForm(
+    "ragged",
+    describe=lambda ragged, describe: {"items": [describe(ragged._values), describe(ragged._offsets)]},
+    build=lambda node, build: Ragged.tree_unflatten(None, map(build, node["items"])),
+)
 
 
 def check_width(argument: str, width: int, offsets: jax.Array) -> None:

@@ -8,6 +8,7 @@ import signal
 import stat
 import subprocess
 import sys
+import zlib
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,7 @@ import safetensors.numpy
 
 import apitensor as xp
 from apitensor import optim
+from apitensor._saving.tensor_file import TensorFile
 from tests.tools.samples import assert_identical
 
 OLD = {"w": np.ones((2, 3), "float32"), "step": 1}
@@ -124,6 +126,47 @@ def test_a_file_that_is_cut_off_anywhere_is_refused(file):
             xp.load(file)
 
 
+def test_no_flipped_bit_changes_what_is_loaded(file):
+    whole, refusals = file.read_bytes(), []
+    for position, byte in enumerate(whole):
+        for bit in {0, position % 8}:
+            file.write_bytes(whole[:position] + bytes([byte ^ 1 << bit]) + whole[position + 1 :])
+            try:
+                loaded = xp.load(file)
+            except ValueError as error:
+                refusals.append(str(error))
+            else:
+                assert_identical(loaded, OLD)
+    assert all(refusal.startswith(f"load: {file} ") for refusal in refusals)
+    assert refusals[-1] == f"load: {file} is damaged: the data of 'w' does not match its checksum"
+
+
+def before_each_tensor(monkeypatch, action):
+    read = TensorFile.read
+    monkeypatch.setattr(TensorFile, "read", lambda *arguments: (action(), read(*arguments)))
+
+
+def test_a_file_that_is_replaced_during_a_load_gives_one_checkpoint(file, monkeypatch):
+    old, new = ({dtype: np.full(4, value, dtype) for dtype in ("float32", "float8_e4m3fn")} for value in (1, 2))
+    xp.save(file, old)
+    before_each_tensor(monkeypatch, lambda: xp.save(file, new))
+    assert_identical(xp.load(file), old)
+
+
+def test_a_file_that_is_written_over_during_a_load_is_refused(file, monkeypatch):
+    safetensors.numpy.save_file({"w": np.ones(4)}, file)
+    os.utime(file, (0, 0))
+    before_each_tensor(monkeypatch, lambda: file.write_bytes(safetensors.numpy.save({"w": np.zeros(4)})))
+    with refused(file, "was written over while it was being read"):
+        xp.load(file)
+
+
+def test_a_pointer_that_git_left_for_the_data_is_named(file):
+    file.write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 548105171\n")
+    with refused(file, "is a Git LFS pointer"):
+        xp.load(file)
+
+
 @pytest.mark.parametrize(
     "write",
     [lambda stream: np.savez(stream, **OLD), lambda stream: np.save(stream, OLD["w"]), lambda s: pickle.dump(OLD, s)],
@@ -146,9 +189,9 @@ def test_a_dtype_that_cannot_be_loaded_is_named(file):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('"version":1', '"version":2', "has format version 2; this release reads version 1"),
+        ('"version":2', '"version":3', "has format version 3; this release reads 1 to 2"),
         ('{"version"', "{version", "has damaged 'apitensor' metadata"),
-        ('"type":"dict"', '"type":"collections.Counter"', "has damaged 'apitensor' metadata (ValueError: no node has"),
+        ('"type":"dict"', '"type":"collections.Counter"', "holds a container of type 'collections.Counter', which"),
         ('"python":"int"', '"python":"print"', "has damaged 'apitensor' metadata (KeyError: 'print')"),
         ('"tensor":"w"', '"tensor":"v"', "lacks the tensor 'v'"),
         ('"float32"', '"complex128"', "holds 'w' as float32[2, 3], but its metadata says complex128"),
@@ -156,8 +199,8 @@ def test_a_dtype_that_cannot_be_loaded_is_named(file):
 )
 def test_metadata_that_this_release_cannot_follow_is_refused(file, old, new, cause):
     with safetensors.safe_open(file, "numpy") as opened:
-        text = opened.metadata()["apitensor"]
-    safetensors.numpy.save_file({"w": OLD["w"]}, file, {"apitensor": text.replace(old, new)})
+        text = opened.metadata()["apitensor"].rpartition(',"crc32":')[0].replace(old, new)
+    safetensors.numpy.save_file({"w": OLD["w"]}, file, {"apitensor": f'{text},"crc32":{zlib.crc32(text.encode())}}}'})
     with refused(file, cause):
         xp.load(file)
 
@@ -170,7 +213,7 @@ def test_metadata_that_this_release_cannot_follow_is_refused(file, old, new, cau
         ({"w": 0.0}, "'w' is float32[2, 3] in the file and a Python float in like"),
         ({"step": np.int8(0)}, "'step' is a Python int in the file and int8[] in like"),
         ({"step": ""}, "'step' is a Python int in the file and a Python str in like"),
-        ({"w": None}, "like lacks 'w'"),
+        ({"w": None}, "like lacks 'w', which partial=True would leave out"),
         ({"b": [0] * 5}, "the file lacks 'b.0'; the file lacks 'b.1'; the file lacks 'b.2'; and 2 more"),
     ],
 )

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import enum
+import tracemalloc
 
 import equinox as eqx
 import jax
@@ -14,6 +15,7 @@ import safetensors.numpy
 
 import apitensor as xp
 from apitensor import optim, ragged
+from apitensor._stored_form import STORED_FORMS, StoredForm
 from tests.tools.samples import DTYPES, assert_identical, random_bits
 
 Point = collections.namedtuple("Point", "x y")
@@ -139,6 +141,48 @@ def test_like_may_have_been_donated(file):
 def test_a_python_number_and_a_0d_array_stand_for_each_other(file):
     xp.save(file, [jnp.int32(7), 8])
     assert_identical(xp.load(file, like=[0, jnp.asarray(0)]), [jnp.int32(7), 8])
+
+
+def test_a_part_of_a_file_loads_and_the_rest_is_never_read(file):
+    xp.save(file, {"params": {"w": np.arange(3.0)}, "state": np.ones(4, "int8"), "step": 7})
+    file.write_bytes(file.read_bytes()[:-1] + b"?")  # The narrowest dtype comes last.
+    like = {"params": {"w": np.empty(3)}, "step": 0}
+    assert_identical(xp.load(file, like=like, partial=True), {"params": {"w": np.arange(3.0)}, "step": 7})
+    with pytest.raises(ValueError, match="the data of 'state' does not match its checksum"):
+        xp.load(file)
+    with pytest.raises(ValueError, match=r"does not fit like: the file lacks 'b'$"):
+        xp.load(file, like=like | {"b": 0}, partial=True)
+    with pytest.raises(ValueError, match="partial is True, but like is None"):
+        xp.load(file, partial=True)
+
+
+def test_a_container_that_is_given_a_stored_form_comes_back_and_needs_no_new_version(file, monkeypatch):
+    layer = Layer(jnp.zeros(1), "first")
+    form = StoredForm(
+        "layer",
+        describe=lambda layer, describe: {"weight": describe(layer.weight), "name": layer.name},
+        build=lambda node, build: Layer(build(node["weight"]), node["name"]),
+    )
+    with monkeypatch.context() as patch:
+        patch.setitem(STORED_FORMS, Layer, form)
+        assert_comes_back(file, layer)
+    assert_identical(xp.load(file, like=layer), layer)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float8_e4m3fn"])
+@pytest.mark.parametrize("prepare", [list, optim.pack])
+def test_a_load_holds_the_data_once(file, dtype, prepare):
+    tree = prepare([jnp.asarray(np.ones(2**20, dtype))] * 2)
+    xp.save(file, tree)
+    tracemalloc.start()
+    try:
+        loaded = xp.load(file, like=tree)
+        assert tracemalloc.get_traced_memory()[1] < 1.2 * file.stat().st_size
+        if jax.default_backend() == "cpu":  # JAX's own memory is not traced, so it must have taken over NumPy's.
+            assert tracemalloc.get_traced_memory()[0] > 0.9 * file.stat().st_size
+    finally:
+        tracemalloc.stop()
+    assert_identical(loaded, tree)
 
 
 def test_a_loaded_array_does_not_depend_on_the_file(file):
