@@ -17,10 +17,11 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir, partial_eval
 from jax.sharding import AbstractMesh
 
-HAS_INTERPRETER = jax.__version_info__ >= (0, 11, 2)
-HAS_KERNELS = HAS_INTERPRETER and jax.__version_info__ < (0, 12, 2)  # which removed Pallas's Triton back end
-WHY_NO_INTERPRETER = f"the interpreter needs JAX 0.11.2 or later (and so Python 3.12), and this is {jax.__version__}"
-WHY_NO_KERNELS = f"the kernels need JAX 0.11.2 to 0.12.1 (and so Python 3.12 or later), and this is {jax.__version__}"
+HAS_KERNELS = jax.__version_info__ >= (0, 11, 2)
+HAS_TRITON = HAS_KERNELS and jax.__version_info__ < (0, 12, 2)  # which removed that back end of Pallas
+WHY_NO_KERNELS = f"the kernels need JAX 0.11.2 or later (and so Python 3.12), and this is {jax.__version__}"
+WHY_NO_TRITON = f"the kernels of slices, nn and optim need JAX 0.11.2 to 0.12.1, and this is {jax.__version__}"
+INLINE_CODE_DECLARES_WRITES = jax.__version_info__ >= (0, 12, 1)
 CPU_DROPS_NAN = jax.__version_info__ < (0, 12, 1)  # from maxima and minima
 CPU_WIDENS_BEFORE_LOOPS = jax.__version_info__ < (0, 11, 2)  # all of a bfloat16 array that a loop reads a part of
 
@@ -60,7 +61,7 @@ def _primes(number: int) -> list[int]:
 
 
 def triton() -> Any:
-    """Pallas's Triton back end, which only a JAX with `HAS_KERNELS` has."""
+    """Pallas's Triton back end, which only a JAX with `HAS_TRITON` has."""
     _end_search_for_triton_dialect()
     from jax.experimental.pallas import triton  # type: ignore[attr-defined]
 

@@ -10,10 +10,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import pallas as pl
-
-from apitensor._compat import quiet_triton_back_end, triton
-from apitensor.pallas.triton.instructions import assemble
 
 ON_GPU = jax.default_backend() == "gpu"
 
@@ -68,24 +64,29 @@ def _queue_programs() -> tuple[Callable[[], jax.Array], Callable[[int], jax.Arra
     """Stand-ins for CUDA's events and for a sleep on the device, neither of which JAX has.
 
     The first gives the time at which its turn came, in nanoseconds modulo 2³². The second takes that many nanoseconds.
+    Mosaic's profiler would count kernels alone, and leave out copies and the gaps between launches.
     """
-    time_of_day = jax.ShapeDtypeStruct((1,), jnp.int32)
+    from apitensor.pallas.mosaic.assembly import assemble
+    from apitensor.pallas.mosaic.launch import launch
 
-    def program(assembly: str) -> Callable[[jax.Array], jax.Array]:
-        def kernel(argument: Any, result: Any) -> None:
-            result[...] = assemble(assembly, ["=r", "r"], [argument[...]], jnp.int32)
+    def program(assembly: str) -> Callable[[Any], jax.Array]:
+        def kernel(_: jax.Array, argument: Any, result: Any) -> None:
+            def text(result: list[str], argument: list[str]) -> str:
+                return assembly.format(result=result[0], argument=argument[0])
 
-        call = pl.pallas_call(kernel, time_of_day, compiler_params=triton().CompilerParams(num_warps=1))
-        with quiet_triton_back_end():
-            return jax.jit(call).lower(time_of_day).compile()
+            result.store(0, value=assemble(text, [argument.load(0)], [jax.ShapeDtypeStruct((), jnp.int32)])[0])
 
-    mark = program("mov.u32 $0, %globaltimer_lo;")
+        return jax.jit(lambda argument: launch("clock", kernel, [argument], argument, blocks=1))
+
+    mark = program("mov.u32 {result}, %globaltimer_lo;")
     sleep = program(
-        "{ .reg .u32 start, spent; .reg .pred early; mov.u32 start, %globaltimer_lo;"
-        "again: mov.u32 spent, %globaltimer_lo; sub.u32 spent, spent, start;"
-        "setp.lt.u32 early, spent, $1; @early bra again; mov.u32 $0, spent; }"
+        ".reg .u32 start; .reg .pred early; mov.u32 start, %globaltimer_lo;"
+        "again: mov.u32 {result}, %globaltimer_lo; sub.u32 {result}, {result}, start;"
+        "setp.lt.u32 early, {result}, {argument}; @early bra again;"
     )
-    return functools.partial(mark, jnp.zeros(1, jnp.int32)), lambda duration: sleep(np.array([duration], np.int32))
+    nothing = jnp.zeros(1, jnp.int32)
+    jax.block_until_ready([mark(nothing), sleep(np.zeros(1, np.int32))])
+    return functools.partial(mark, nothing), lambda duration: sleep(np.array([duration], np.int32))
 
 
 def time_jax(function: Callable[..., Any], argument_sets: list[list[Any]], donate: int) -> Timing:

@@ -2,7 +2,7 @@ import jax
 import pytest
 
 import apitensor as xp
-from apitensor._compat import HAS_INTERPRETER, HAS_KERNELS
+from apitensor._compat import HAS_KERNELS
 
 jax.config.update("jax_num_cpu_devices", 8)  # before anything asks for a device
 
@@ -13,8 +13,26 @@ if not ON_GPU:
     jax.config.update("jax_disable_most_optimizations", True)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--card", metavar="CAPABILITY", help="compile to machine code for a card, such as 8.0")
+    parser.addoption(
+        "--portable", action="store_true", help="run the kernels in their form for other cards than Hopper"
+    )
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _form(request):
+    if not request.config.getoption("portable"):
+        yield
+        return
+    from apitensor.pallas.mosaic.cards import pretend
+
+    with pretend((8, 0)):
+        yield
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("kernels") and not (HAS_KERNELS if ON_GPU else HAS_INTERPRETER):
+    if item.get_closest_marker("kernels") and not HAS_KERNELS:
         pytest.skip("this JAX cannot run the kernels")
     if item.get_closest_marker("gpu") and not ON_GPU:
         pytest.skip("needs a GPU")

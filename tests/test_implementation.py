@@ -1,3 +1,4 @@
+import functools
 import logging
 
 import jax
@@ -6,10 +7,12 @@ import pytest
 
 import apitensor as xp
 from apitensor._compat import HAS_KERNELS
+from tests import support
 from tests.ragged.reference import match
-from tests.support import ON_GPU, kernels_in, lower_for_cuda
+from tests.support import ON_GPU, kernels_in
 
 X = jnp.ones((3, 2))
+lower_for_cuda = functools.partial(support.lower_for_cuda, on_triton=False)
 
 
 def total(x, **options):
@@ -48,19 +51,20 @@ def test_pallas_says_why_it_cannot_run():
 @pytest.mark.kernels
 @pytest.mark.parametrize(
     ("dtype", "card", "reason"),
-    [("float64", "NVIDIA H100", "not float64"), ("float32", "Tesla T4", "this card has 7.5")],
+    [("float64", (9, 0), "not float64"), ("float32", (7, 5), "this card has 7.5")],
 )
 def test_auto_logs_why_it_chose_xla_where_pallas_raises(caplog, dtype, card, reason):
+    from apitensor.pallas.mosaic.cards import pretend
+
     x = jax.ShapeDtypeStruct(X.shape, dtype)
-    with jax.enable_x64(True), caplog.at_level(logging.DEBUG, "apitensor"):
-        assert not kernels_in(lower_for_cuda(total, x, on=card))
+    with pretend(card), jax.enable_x64(True), caplog.at_level(logging.DEBUG, "apitensor"):
+        assert not kernels_in(lower_for_cuda(total, x))
         with xp.implementation("pallas"), pytest.raises(NotImplementedError, match=reason):
-            lower_for_cuda(total, x, on=card)
+            lower_for_cuda(total, x)
     assert reason in caplog.text
 
 
 @pytest.mark.kernels
-@pytest.mark.skipif(not HAS_KERNELS, reason="this JAX cannot lower the kernels")
 def test_an_exported_program_goes_through_xla():
     device = jax.sharding.AbstractDevice("NVIDIA H100", 1, "cuda")
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
@@ -69,7 +73,7 @@ def test_an_exported_program_goes_through_xla():
 
 @pytest.mark.skipif(HAS_KERNELS or ON_GPU, reason="this JAX has the kernels, or has warned already")
 def test_a_gpu_user_on_a_jax_without_kernels_is_warned_once():
-    with pytest.warns(RuntimeWarning, match="need JAX 0.11.2 to 0.12.1") as warned:
+    with pytest.warns(RuntimeWarning, match="need JAX 0.11.2 or later") as warned:
         for precision in ("default", "highest"):
             jax.jit(total, static_argnames="precision").trace(X, precision=precision).lower(
                 lowering_platforms=("cuda",)

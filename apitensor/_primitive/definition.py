@@ -48,7 +48,7 @@ class Rules:
 
     shape: Callable[..., Any]  # (*operand shapes) -> result shape
     xla: Callable[..., Any]  # (*operands) -> result
-    kernel: Callable[..., Any] | None  # (*operands, interpret) -> result; None where XLA is always best
+    kernel: Callable[..., Any] | None  # (*operands) -> result; None where XLA is always best
     jvp: Callable[..., Any]  # (operands, tangents, None where zero) -> (result, its tangent)
     transpose: Callable[..., Any] | None = None  # (cotangent, operands, a Shape where linear) -> cotangents or None
     unsupported: Callable[..., str | None] = _no_reason  # (*operand shapes) -> why the kernel cannot run
@@ -59,6 +59,7 @@ class Rules:
     axes: Callable[..., sharding.Axes] | None = None  # (*operand shapes) -> how it can be cut, besides along a vmap
     resized: Callable[..., dict[str, Any]] | None = None  # (a shard's size by label, *operand shapes) -> new parameters
     multiple_results: bool = False
+    on_triton: bool = False  # The kernel is for that back end, and also gets `interpret`.
     counts_members: bool = False  # xla, kernel, unsupported and slower also get `members`, the product of the vmaps
 
 
@@ -225,18 +226,25 @@ def _is_zero(x: Any) -> bool:
     return isinstance(x, ad.Zero)
 
 
-def _machine_obstacle(context: mlir.LoweringRuleContext, on_cuda: bool, implementation: str) -> str | None:
-    """Why no kernel can run where this program is going."""
+def _machine_obstacle(
+    rules: Rules, context: mlir.LoweringRuleContext, on_cuda: bool, implementation: str
+) -> str | None:
+    """Why no kernel can run where this program is going. A Mosaic kernel's `unsupported` looks at the card."""
     if implementation == "interpret":
-        return None if _compat.HAS_INTERPRETER else _compat.WHY_NO_INTERPRETER
+        return None if _compat.HAS_KERNELS else _compat.WHY_NO_KERNELS
     if not on_cuda:
         return "the kernels need an NVIDIA GPU"
-    if not _compat.HAS_KERNELS:
+    if not (_compat.HAS_TRITON if rules.on_triton else _compat.HAS_KERNELS):
+        reason = _compat.WHY_NO_TRITON if _compat.HAS_KERNELS else _compat.WHY_NO_KERNELS
         if implementation == "auto":
-            _warn_of_jax_version()
-        return _compat.WHY_NO_KERNELS
+            _warn_once(f"apitensor runs through XLA, which is slower: {reason}")
+        return reason
     if _compat.is_exporting(context):
-        return "jax.export does not take Triton kernels"
+        return "an exported program takes no kernels"
+    return _triton_obstacle() if rules.on_triton else None
+
+
+def _triton_obstacle() -> str | None:
     try:
         capability = _compat.triton().get_gpu_info().compute_capability
     except ValueError as unknown_card:
@@ -247,10 +255,8 @@ def _machine_obstacle(context: mlir.LoweringRuleContext, on_cuda: bool, implemen
 
 
 @functools.cache
-def _warn_of_jax_version() -> None:
-    warnings.warn(
-        f"apitensor runs through XLA, which is slower: {_compat.WHY_NO_KERNELS}", RuntimeWarning, stacklevel=1
-    )
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
 def _lower(
@@ -269,8 +275,13 @@ def _lower(
     spread = _compat.for_custom_partitioning(context, sharding.mesh_of(types)) if is_spread else None
     path = rules.xla
     if rules.kernel is not None and 0 not in sizes:
-        reason = "it was asked for" if implementation == "xla" else _machine_obstacle(context, on_cuda, implementation)
-        reason = reason or rules.unsupported(*members, **given)
+        reason = (
+            "it was asked for"
+            if implementation == "xla"
+            else _machine_obstacle(rules, context, on_cuda, implementation)
+        )
+        with use_implementation(implementation):
+            reason = reason or rules.unsupported(*members, **given)
         if is_spread and not spread:
             reason = reason or "a kernel inside shard_map needs every mesh axis to be manual"
         if reason and implementation in ("pallas", "interpret"):
@@ -279,12 +290,19 @@ def _lower(
             reason = reason or rules.slower(*members, **given)
         _logger.debug("%s: %s", name, f"XLA, because {reason}" if reason else "Pallas kernel")
         if not reason:
-            path = functools.partial(rules.kernel, interpret=implementation == "interpret")
+            path = functools.partial(_run_kernel, rules, implementation)
     # The compiler would gather the operands of a kernel, and of the loops that XLA paths without `axes` run.
     if spread and (path is not rules.xla or (mapped and rules.axes is None)):
         by_shard = operation.by_shard(types, implementation=implementation, mapped=mapped, **params)
         return _emit(sharding.over_automatic_axes(*by_shard), spread, operands)
     return _emit(_over_levels(functools.partial(path, **given), mapped), context, operands)
+
+
+def _run_kernel(rules: Rules, implementation: Implementation, *operands: jax.Array, **params: Any) -> Any:
+    assert rules.kernel is not None
+    params |= {"interpret": implementation == "interpret"} if rules.on_triton else {}
+    with use_implementation(implementation):
+        return rules.kernel(*operands, **params)
 
 
 def _emit(function: Callable[..., Any], context: mlir.LoweringRuleContext, operands: Sequence[Any]) -> Any:

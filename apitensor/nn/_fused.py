@@ -62,7 +62,8 @@ def _shape(*_: Shape, function: ScalarFunction, fusion: Fusion) -> list[Shape]:
 
 
 def _unsupported(*operands: Shape, function: ScalarFunction, fusion: Fusion) -> str | None:
-    from apitensor.pallas.triton import elementwise, tiles
+    from apitensor.pallas import elementwise
+    from apitensor.pallas.triton import tiles
 
     arrays = [*operands, *_shape(function=function, fusion=fusion)]
     return tiles.why_not_addressable(arrays, 1) or elementwise.why_not_in_kernel(function, *arrays)
@@ -179,6 +180,7 @@ _fused = define_primitive(
         shape=_shape,
         xla=_xla,
         kernel=_kernel,
+        on_triton=True,
         jvp=_jvp,
         transpose=_transpose,
         batch=_batch,

@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 
 from apitensor._array.operands import KERNEL_FLOATS
-from apitensor._compat import HAS_KERNELS
+from apitensor._compat import HAS_TRITON
 from apitensor._primitive.implementation import current_implementation
 from apitensor._primitive.sharding import may_be_sharded, varying_axes
 
@@ -68,7 +68,7 @@ class Layout:
 
 def _expects_kernels() -> bool:
     chosen = current_implementation()
-    return HAS_KERNELS and jax.default_backend() == "gpu" if chosen == "auto" else chosen != "xla"
+    return HAS_TRITON and jax.default_backend() == "gpu" if chosen == "auto" else chosen != "xla"
 
 
 def lay_out(structure: Any, leaves: Sequence[jax.Array | None]) -> Layout:

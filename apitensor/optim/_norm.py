@@ -63,6 +63,7 @@ _sums_of_squares = define_primitive(
         shape=lambda *_, dtype, launches: Shape((3,), dtype),
         xla=_xla,
         kernel=_kernel,
+        on_triton=True,
         jvp=functools.partial(jvp_through, _by_class),
         unsupported=_unsupported,
         counts_members=True,

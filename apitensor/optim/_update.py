@@ -107,6 +107,7 @@ update_bank = define_primitive(
         shape=_shapes,
         xla=_xla,
         kernel=_kernel,
+        on_triton=True,
         jvp=functools.partial(jvp_through, _xla),
         axes=_axes,
         resized=_resized,

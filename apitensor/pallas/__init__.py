@@ -1,5 +1,4 @@
 """The GPU kernels. Private: reach them through ``apitensor.ragged`` and the other families.
 
-They use Pallas's Triton back end. Ragged and strided data need masked loads and stores at any alignment, which the
-Mosaic GPU back end offers only through inline code that its interpreter cannot run.
+Pallas is slow to import, and older JAX lacks parts of it, so a family imports a kernel in the function that lowers it.
 """

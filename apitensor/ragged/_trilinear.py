@@ -16,11 +16,13 @@ from apitensor._primitive.definition import Rules, Shape, define_primitive
 
 
 def why_no_product_kernel(*operands: Shape, precision: Any, **_: Any) -> str | None:
+    from apitensor.pallas.mosaic.cards import why_no_kernels
+
     if wide := [x.dtype for x in operands if jnp.issubdtype(x.dtype, jnp.floating) and x.dtype not in KERNEL_FLOATS]:
         return f"the kernel takes bfloat16, float16 and float32, not {wide[0]}"
     if not isinstance(precision, tuple | None):
         return f"the kernel takes the precisions default, high and highest, not {precision}"
-    return None
+    return why_no_kernels()
 
 
 def bilinear_tangent(operation: Callable[..., jax.Array], operands: Sequence[Any], tangents: Sequence[Any]) -> Any:
@@ -56,11 +58,11 @@ class TrilinearForm:
                 rest
             )
 
+        paths.setdefault("unsupported", why_no_product_kernel)
         rules = Rules(
             shape=lambda *operands, result, **params: result,
             jvp=jvp,
             transpose=transpose,
-            unsupported=why_no_product_kernel,
             **paths,
         )
         bind = define_primitive(name, rules)

@@ -23,7 +23,8 @@ def _shape(*operands: Shape, plan: Plan, function: ScalarFunction, dtype: DType)
 
 
 def _unsupported(*operands: Shape, members: int, **params: Any) -> str | None:
-    from apitensor.pallas.triton import elementwise, tiles
+    from apitensor.pallas import elementwise
+    from apitensor.pallas.triton import tiles
 
     arrays = [*operands, _shape(*operands, **params)]
     return tiles.why_not_addressable(arrays, members) or elementwise.why_not_in_kernel(params["function"], *arrays)
@@ -86,6 +87,7 @@ apply = define_primitive(
         shape=_shape,
         xla=_xla.apply_quickly,
         kernel=_kernel,
+        on_triton=True,
         jvp=_jvp,
         axes=_axes,
         resized=_resized,

@@ -1,14 +1,18 @@
 """Every ragged kernel lowers for CUDA, which the interpreter does not show."""
 
+import functools
+
 import jax
 import pytest
 
 import apitensor as xp
 from apitensor import ragged
+from tests import support
 from tests.ragged.reference import match
-from tests.support import kernels_in, lower_for_cuda
+from tests.support import kernels_in
 
 pytestmark = pytest.mark.kernels
+lower_for_cuda = functools.partial(support.lower_for_cuda, on_triton=False)
 
 MATCH_KERNELS = [
     "match_matrix",
@@ -75,3 +79,21 @@ def test_the_gradient_for_a_large_k_gets_no_kernel_that_grows_with_k():
         return ragged.match_topk(ragged.Ragged(x, x_offsets), w, ragged.Ragged(y, y_offsets), (500,)).values.sum()
 
     assert "winners_y_gradient" not in kernels_in(lower_for_cuda(jax.grad(loss, 2), *operands("bfloat16")))
+
+
+def test_no_integer_is_taken_for_unsigned(monkeypatch):
+    """Mosaic does that to the result of a choice, if it is given a scalar to choose."""
+    from jax.experimental.mosaic.gpu import FragmentedArray
+
+    def select(condition, chosen, other, select=FragmentedArray.select):
+        result = select(condition, chosen, other)
+        assert result.is_signed == chosen.is_signed
+        return result
+
+    def loss(x, w, y, x_offsets, y_offsets):
+        return sum(
+            pool(ragged.Ragged(x, x_offsets), w, ragged.Ragged(y, y_offsets)).sum() for pool in POOLINGS.values()
+        )
+
+    monkeypatch.setattr(FragmentedArray, "select", select)
+    assert len(set(main_kernels(lower_for_cuda(jax.grad(loss, (0, 1, 2)), *operands("bfloat16", 64, 36))))) == 11

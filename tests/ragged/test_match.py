@@ -82,7 +82,7 @@ def test_empty_arrays(path, options):
 
 
 @pytest.mark.gpu
-def test_more_pairs_than_one_step_of_the_schedule(path):
+def test_so_many_pairs_that_a_block_takes_three_rounds_to_find_its_own(path):
     lengths = np.random.default_rng(0).integers(0, 4, (2, 40_000))
     check_against_numpy(random_batch(0, *lengths, dtype="float16"), "float16")
 

@@ -72,7 +72,8 @@ def test_runs_of_many_documents_that_end_anywhere_in_a_tile(monkeypatch):
     from apitensor.pallas.ragged import maxsim as kernel
 
     monkeypatch.setattr(kernel, "_FEWEST_BLOCKS", 8)
-    monkeypatch.setattr(kernel, "_FEW_TOKENS", kernel._MANY_TOKENS._replace(last_blocks=2))
+    monkeypatch.setattr(kernel, "_FEW_TOKENS", kernel._MANY_TOKENS)
+    monkeypatch.setattr(kernel, "resident_blocks", lambda *_: 2)
     for seed in range(3):
         lengths = np.random.default_rng(seed).choice([0, 0, 1, 2, 7, 16, 17, 64, 70], 101)
         lengths[24:36] = 0  # a whole run

@@ -81,7 +81,7 @@ def test_the_activation_comes_before_the_ranking(path):
     check_against_numpy(fused, batch, (1, 2), activation=xp.cos, function=np.cos, slope=lambda s: -np.sin(s))
 
 
-def test_what_an_activation_captures_is_differentiated():
+def test_what_an_activation_captures_is_differentiated(path):
     batch = random_batch(0, [3, 2], [4, 1])
     slope = jax.grad(lambda a: fused(*batch.on_device("float32"), (2,), activation=lambda s: a * jnp.log(s * s)).sum())
     assert_close(slope(2.0), pooled(batch, (2,), [np.log(block**2) for block in matrices(batch)])[0].sum(), 1e-5)

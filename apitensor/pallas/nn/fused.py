@@ -21,10 +21,12 @@ from jax.experimental import pallas as pl
 
 from apitensor._array.dtypes import DType, int32, int64, working_dtype
 from apitensor._formula.scalar_function import ScalarFunction
+from apitensor.pallas.arithmetic import all_of
+from apitensor.pallas.elementwise import convert
 from apitensor.pallas.nn.fusion import Fusion, Port
 from apitensor.pallas.nn.layout import Layout, Pattern, Tiling, lay_out
-from apitensor.pallas.triton.elementwise import convert, evaluate_all
-from apitensor.pallas.triton.launch import Buffer, all_of, launch
+from apitensor.pallas.triton.launch import Buffer, launch
+from apitensor.pallas.triton.maths import evaluate_all
 from apitensor.pallas.triton.tiles import VECTOR_BYTES, strides_of, unravel
 
 _MOST_ELEMENTS_FOR_INT32 = 2**30  # The last tiles reach past the end.

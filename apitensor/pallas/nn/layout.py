@@ -4,9 +4,9 @@ import math
 from typing import NamedTuple
 
 from apitensor._formula.scalar_function import ScalarFunction, equations
+from apitensor.pallas.arithmetic import ceil_div, power_of_two_from
 from apitensor.pallas.nn.fusion import Fusion, Port
-from apitensor.pallas.triton.launch import ceil_div
-from apitensor.pallas.triton.tiles import VECTOR_BYTES, power_of_two_from, tile_width, warps_for
+from apitensor.pallas.triton.tiles import VECTOR_BYTES, tile_width, warps_for
 
 
 class Tuning(NamedTuple):

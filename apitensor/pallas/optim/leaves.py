@@ -19,8 +19,9 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
+from apitensor.pallas.arithmetic import ceil_div
 from apitensor.pallas.triton.addresses import load_among
-from apitensor.pallas.triton.launch import Buffer, ceil_div, lanes, launch
+from apitensor.pallas.triton.launch import Buffer, lanes, launch
 
 GROUP = 32  # elements; one for each bit of `Piece.marks`
 

@@ -1,117 +1,98 @@
 """The match matrices, backward: each pair's matrix of cotangents times its y, or transposed times its projection.
 
-A block owns some rows of the result and up to 128 of their features, and sums over the other side of its pair in
-float32. Nothing is shared between blocks, so there are no atomics and every run gives the same bits. Reading the
-cotangents limits the speed: matrix rows of odd lengths load an element at a time.
+A tile is some rows of the result and up to 128 of their features, and its block sums over the other side of the pair in
+float32. Nothing is shared between blocks, so there are no atomics and every run gives the same bits. Memory traffic
+limits the speed.
 """
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from apitensor.pallas.ragged.match_tiles import (
-    has_long_x,
-    load_entries,
-    load_rows,
-    loop_by_alignment,
-    matrix_rows,
-    pieces_of,
-    product,
-    projection_rows,
-    store_rows,
-    tile_width,
-)
+from apitensor.pallas.arithmetic import ceil_div
+from apitensor.pallas.mosaic.launch import first_that_fits
+from apitensor.pallas.mosaic.memory import Buffer
+from apitensor.pallas.mosaic.patches import Outbox, Patches, Window
+from apitensor.pallas.mosaic.product import product
+from apitensor.pallas.mosaic.registers import full
+from apitensor.pallas.mosaic.tiles import Ring, Tiles
 from apitensor.pallas.ragged.pairs import PairShape
-from apitensor.pallas.ragged.schedule import Pair, Tiling, launch_tiles
-from apitensor.pallas.triton.launch import Buffer, ceil_div, lanes
+from apitensor.pallas.ragged.products import has_long_x, piece_width, projection_rows
+from apitensor.pallas.ragged.schedule import Extent, Pair, Plan, Tiling, launch_tiles
 
-# Tuned on an H200, on the benchmark's workloads; by the size of an element, and for y whether x is long. Two warps
-# make Triton use the older matrix instruction, which takes TF32 operands in any order without transposing them first.
-_TO_PROJECTION = {2: Tiling(64, 64), 4: Tiling(64, 16, warps=2, stages=4)}
-_TO_Y = {
-    (2, False): Tiling(32, 64, stages=3),
-    (2, True): Tiling(64, 64, stages=3),
-    (4, False): Tiling(16, 64, warps=2, stages=4),
-    (4, True): Tiling(16, 64, warps=2, stages=4),
-}
+# Tuned on an H100, on the benchmark's workloads. Short sums gain more from more blocks than from more slots.
+_SHORT_SUMS = Tiling(64, 64, on_a_core=3, waves=2)
+_LONG_SUMS = Tiling(64, 64, slots=3, on_a_core=3)
+_FLOAT32 = {"rows": Tiling(64, 32, slots=3, on_a_core=3), "y_rows": Tiling(32, 64, slots=3, on_a_core=3)}
 
 
-def projection_gradient(
+def projection_gradient(matrices: jax.Array, y: jax.Array, *offsets: jax.Array, **params: Any) -> jax.Array:
+    return _gradient("match_projection_gradient", matrices, y, offsets, "rows", **params)
+
+
+def y_gradient(matrices: jax.Array, projection: jax.Array, *offsets: jax.Array, **params: Any) -> jax.Array:
+    return _gradient("match_y_gradient", matrices, projection, offsets, "y_rows", **params)
+
+
+def _gradient(
+    name: str,
     matrices: jax.Array,
-    y: jax.Array,
-    *offsets: jax.Array,
+    other: jax.Array,
+    offsets: tuple[jax.Array, ...],
+    over: Extent,
+    *,
     result: jax.ShapeDtypeStruct,
     shape: PairShape,
     precision: Any,
-    interpret: bool,
 ) -> jax.Array:
-    tiling, width = _TO_PROJECTION[y.dtype.itemsize], y.shape[1]
+    tiling = _LONG_SUMS if has_long_x(shape, len(offsets[0]) - 1) else _SHORT_SUMS
+    tiling = _FLOAT32[over] if other.dtype == jnp.float32 else tiling
+    width, to_y = piece_width(other.shape[1], other.dtype), over == "y_rows"
 
-    def sum_over_y(pair: Pair, piece: jax.Array, matrices: Buffer, y: Buffer, out: Buffer) -> None:
-        rows, real, targets = matrix_rows(pair, tiling, shape.channels)
+    def turned(along_rows: Any, along_columns: Any) -> tuple[Any, Any]:
+        """The result's side first and the summed one second, or back again."""
+        return (along_columns, along_rows) if to_y else (along_rows, along_columns)
 
-        def add_tile(pair: Pair, step: jax.Array, total: jax.Array) -> jax.Array:
-            columns = step * tiling.columns + lanes(tiling.columns)
-            weights = load_entries(matrices, pair, rows, real, columns).astype(y.dtype)
-            y_tile = load_rows(y, pair.y_start + columns, columns < pair.y_length, piece)
-            return total + product(weights, y_tile, (1, 0), precision)
+    height, depth = turned(tiling.rows, tiling.columns)
 
-        total = jnp.zeros((tiling.rows, tile_width(width)), jnp.float32)
-        total = loop_by_alignment(pair, matrices.dtype, ceil_div(pair.y_length, tiling.columns), add_tile, total)
-        store_rows(out, targets, real, piece, total)
+    def sum_tile(pair: Pair, piece: jax.Array, matrices: Buffer, other: Buffer, out: Buffer, *scratch: Any) -> None:
+        patches, tiles, outbox = scratch
+        lengths = pair.x_length * shape.channels, pair.y_length
+        own_length, summed_length = turned(*lengths)
+        own_rows, summed_rows = turned(
+            lambda first: projection_rows(pair, first, shape.channels), lambda first: pair.y_start + first
+        )
 
-    return launch_tiles(
-        "match_projection_gradient",
-        sum_over_y,
-        (matrices, y),
-        result,
-        offsets,
-        shape=shape,
-        over="rows",
-        tiling=tiling,
-        parts=pieces_of(width),
-        fills="rows",
-        interpret=interpret,
+        def window(step: jax.Array) -> Window:
+            row, column = turned(pair.first, step * depth)
+            first = pair.entry_start + row * pair.y_length + column
+            return Window(first, pair.y_length, lengths[0] - row, lengths[1] - column)
+
+        def fetch(step: jax.Array, slot: jax.Array) -> None:
+            patches.fetch(slot, matrices, window(step))
+            tiles.fetch(slot, other, summed_rows(step * depth), summed_length - step * depth, piece)
+
+        def add(step: jax.Array, total: jax.Array) -> jax.Array:
+            slot = ring.take(step)
+            weights = patches.read(slot, matrices, window(step), transposed=to_y)
+            return product(weights, tiles[slot], total, precision=precision)
+
+        steps = ceil_div(summed_length, depth)
+        ring = Ring(steps, fetch, [patches, tiles])
+        total = lax.fori_loop(0, steps, add, full((height, width), 0, jnp.float32))
+        outbox.store_rows(out, own_rows(pair.first), own_length - pair.first, piece, total)
+
+    scratch = first_that_fits(
+        (
+            Patches.of(matrices, slots=slots, rows=tiling.rows, columns=tiling.columns),
+            Tiles.of(other, slots=slots, rows=depth, width=width),
+            Outbox.of(result),
+        )
+        for slots in range(tiling.slots, 1, -1)
     )
-
-
-def y_gradient(
-    matrices: jax.Array,
-    projection: jax.Array,
-    *offsets: jax.Array,
-    result: jax.ShapeDtypeStruct,
-    shape: PairShape,
-    precision: Any,
-    interpret: bool,
-) -> jax.Array:
-    tiling, width = _TO_Y[projection.dtype.itemsize, has_long_x(shape, len(offsets[0]) - 1)], projection.shape[1]
-
-    def sum_over_rows(pair: Pair, piece: jax.Array, matrices: Buffer, projection: Buffer, out: Buffer) -> None:
-        columns = pair.tile * tiling.columns + lanes(tiling.columns)
-        row_count = pair.x_length * shape.channels
-
-        def add_tile(pair: Pair, step: jax.Array, total: jax.Array) -> jax.Array:
-            rows = step * tiling.rows + lanes(tiling.rows)
-            real = rows < row_count
-            weights = load_entries(matrices, pair, rows, real, columns).astype(projection.dtype)
-            projected = load_rows(projection, projection_rows(pair, rows, shape.channels), real, piece)
-            return total + product(weights, projected, (0, 0), precision)
-
-        total = jnp.zeros((tiling.columns, tile_width(width)), jnp.float32)
-        total = loop_by_alignment(pair, matrices.dtype, ceil_div(row_count, tiling.rows), add_tile, total)
-        store_rows(out, pair.y_start + columns, columns < pair.y_length, piece, total)
-
+    plan, parts = Plan(shape, len(offsets[0]) - 1, tiling, over), ceil_div(other.shape[1], width)
     return launch_tiles(
-        "match_y_gradient",
-        sum_over_rows,
-        (matrices, projection),
-        result,
-        offsets,
-        shape=shape,
-        over="y_rows",
-        tiling=tiling,
-        parts=pieces_of(width),
-        fills="y_rows",
-        interpret=interpret,
+        name, sum_tile, (matrices, other), result, offsets, plan, scratch=scratch, fills=over, parts=parts
     )

@@ -15,35 +15,44 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from apitensor.pallas.ragged.match_tiles import STRIP, WIDEST_TILE, column_strips, load_rows, tile_products
-from apitensor.pallas.ragged.ranking import from_key, to_key
-from apitensor.pallas.triton import instructions
-from apitensor.pallas.triton.launch import Buffer, block_position, ceil_div, has_large_shared_memory, lanes, launch
+from apitensor.pallas.arithmetic import ceil_div, div_rem, power_of_two_from
+from apitensor.pallas.mosaic.assembly import THREADS
+from apitensor.pallas.mosaic.launch import first_that_fits, launch, resident_blocks
+from apitensor.pallas.mosaic.memory import Buffer, synchronise
+from apitensor.pallas.mosaic.registers import (
+    FRAGMENT_ROWS,
+    STRIP,
+    across_rows,
+    column_numbers,
+    cut,
+    full,
+    lanes,
+    row_numbers,
+    where,
+)
+from apitensor.pallas.ragged.products import Stream
 
 
 class _Tuning(NamedTuple):
-    columns: int
+    columns: int = 64
+    slots: int = 3
     longest_run: int = 32
     # As many blocks as run at once would end far apart, so the last ones' work is cut into shorter runs.
-    last_blocks: int = 264
     last_shorter_by: int = 4
 
 
 # Tuned on an H100, on the benchmark's two workloads.
-_MANY_TOKENS = _Tuning(64)
-_FEW_TOKENS = _Tuning(64, longest_run=2, last_blocks=396, last_shorter_by=2)  # Blocks then read neighbouring memory.
-_WIDE_ROWS = _Tuning(32)
-_FEWEST_TOKENS = 64  # in a tile
+_MANY_TOKENS = _Tuning()
+_FEW_TOKENS = _Tuning(longest_run=2, last_shorter_by=2)  # Blocks then read neighbouring memory.
+_TALLEST = 256  # tokens, whose products and maxima fill the registers
 _GROUP = 16  # columns of a tile; only a group in which a document ends is masked
-_FEWEST_BLOCKS = 1024
-_SUMMED_DOCUMENTS, _SUMMED_TOKENS = 32, 32
+_FEWEST_BLOCKS, _MOST_ON_A_CORE = 1024, 4
+_SUMMED_TOKENS = 32
 _CHECKED_OFFSETS = 1024
 
 
 @dataclasses.dataclass(frozen=True)
-class _Tiling:
-    tokens: int
-    columns: int
+class _Runs:
     long_runs: int
     long: int  # documents in each of the first runs
     short: int  # and in each of the others
@@ -51,36 +60,32 @@ class _Tiling:
     def first_document(self, run: jax.Array) -> jax.Array:
         return run * self.short + jnp.minimum(run, self.long_runs) * (self.long - self.short)
 
-    def runs(self, count: int) -> int:
-        return self.long_runs + ceil_div(count - self.long_runs * self.long, self.short)
+    def count(self, documents: int) -> int:
+        return self.long_runs + ceil_div(documents - self.long_runs * self.long, self.short)
 
 
-def _tiling(queries: jax.Array, count: int) -> _Tiling:
+def _plan(queries: jax.Array, documents: jax.Array, count: int) -> tuple[Stream, _Runs]:
     """Tall tiles read the documents fewer times, and long runs the queries."""
-    row_bytes = min(queries.shape[1], 2 * WIDEST_TILE) * queries.dtype.itemsize
-    if row_bytes <= 256 and has_large_shared_memory():
-        tallest, tuning = 256, _FEW_TOKENS if len(queries) <= _FEWEST_TOKENS else _MANY_TOKENS
-    else:
-        tallest, tuning = 128 if row_bytes <= 512 else 64, _WIDE_ROWS
-    tokens = max(_FEWEST_TOKENS, min(tallest, pl.next_power_of_2(len(queries))))
-    token_tiles = ceil_div(len(queries), tokens)
+    tuning = _FEW_TOKENS if len(queries) <= FRAGMENT_ROWS else _MANY_TOKENS
+    tokens = max(FRAGMENT_ROWS, min(_TALLEST, power_of_two_from(len(queries))))
+
+    # One block's maxima are taken while another's products run, so two should fit on a core.
+    heights = [tokens >> halvings for halvings in range(3) if tokens >> halvings >= FRAGMENT_ROWS]
+    options = functools.partial(Stream.options, queries, documents, columns=tuning.columns, slots=tuning.slots)
+    chosen = first_that_fits(stream for rows in heights for stream in options(rows=rows))
+    token_tiles = ceil_div(len(queries), chosen.kept.rows)
     long = max(1, min(tuning.longest_run, count * token_tiles // _FEWEST_BLOCKS))
-    long_runs = max(0, count // long - tuning.last_blocks // token_tiles)
-    return _Tiling(tokens, tuning.columns, long_runs, long, ceil_div(long, tuning.last_shorter_by))
+    long_runs = max(0, count // long - resident_blocks(chosen, _MOST_ON_A_CORE) // token_tiles)
+    return chosen, _Runs(long_runs, long, ceil_div(long, tuning.last_shorter_by))
 
 
 class _Progress(NamedTuple):
     """The document that the columns have reached."""
 
-    best: list[jax.Array]  # of each token in each column of a strip, and if wanted the rows that gave them
+    best: list[jax.Array]  # of each token in each column of a strip, and if wanted the strips that gave them
     document: jax.Array
     end: jax.Array
     next_end: jax.Array  # loaded early, so that nothing waits for it
-
-
-def _maximum(a: jax.Array, b: jax.Array, interpret: bool) -> jax.Array:
-    """One instruction that keeps a NaN, which Triton's own maximum drops."""
-    return jnp.maximum(a, b) if interpret else instructions.emit(instructions.EXACT["max"], a, b)
 
 
 def token_maxima(
@@ -91,33 +96,31 @@ def token_maxima(
     *,
     with_winners: bool,
     precision: Any,
-    interpret: bool,
 ) -> list[jax.Array]:
-    """Whether the offsets hold, each token's best score in each document, ``[D, capacity]``, and if wanted its row.
+    """Whether the offsets are bad, each token's best score in each document, ``[D, capacity]``, and if wanted its row.
 
     Spare tokens and empty documents get anything. Bad offsets give nonsense, but are cut to the arrays.
     """
-    count, width = len(document_offsets) - 1, queries.shape[1]
-    tiling, capacities = _tiling(queries, count), (len(queries), len(documents))
-    token_tiles = ceil_div(len(queries), tiling.tokens)
+    count, capacities = len(document_offsets) - 1, (len(queries), len(documents))
+    scratch, runs = _plan(queries, documents, count)
+    strip = (scratch.kept.rows, STRIP)
+    token_tiles = ceil_div(len(queries), strip[0])
 
     def kernel(
-        queries: Buffer, documents: Buffer, query_offsets: Buffer, offsets: Buffer, valid: Buffer, *results: Buffer
+        block: jax.Array, queries: Buffer, documents: Buffer, query_offsets: Buffer, offsets: Buffer, *rest: Any
     ) -> None:
-        run, token_tile = block_position(token_tiles)
-        tokens = token_tile * tiling.tokens + lanes(tiling.tokens)
-        real_tokens = jnp.minimum(query_offsets.load(query_offsets.shape[0] - 1), capacities[0])
-        products = tile_products(
-            functools.partial(load_rows, queries, tokens, tokens < capacities[0]), width, precision
+        (is_bad, *results, stream), (run, token_tile) = rest, div_rem(block, token_tiles)
+        first_token, real_tokens = (
+            token_tile * strip[0],
+            jnp.minimum(query_offsets.load(len(query_offsets) - 1), capacities[0]),
         )
-        first, last = tiling.first_document(run), jnp.minimum(tiling.first_document(run + 1), count)
+        first, last = runs.first_document(run), jnp.minimum(runs.first_document(run + 1), count)
 
         def offset(document: jax.Array) -> jax.Array:
             return jnp.clip(offsets.load(jnp.minimum(document, last)), 0, capacities[1])
 
         def nothing() -> list[jax.Array]:
-            shape = (tiling.tokens, STRIP)
-            return [jnp.full(shape, -jnp.inf, jnp.float32), jnp.full(shape, capacities[1], jnp.int32)][: len(results)]
+            return [full(strip, -jnp.inf, jnp.float32), full(strip, capacities[1], jnp.int32)][: len(results)]
 
         def add_group(progress: _Progress, column: jax.Array, scores: jax.Array) -> _Progress:
             def ends_here(progress: _Progress) -> jax.Array:
@@ -125,17 +128,19 @@ def token_maxima(
 
             def take(progress: _Progress, begin: jax.Array | None = None) -> _Progress:
                 best = progress.best
-                for columns, strip in column_strips(column, scores):
+                for index, part in enumerate(cut(scores, STRIP)):
                     if begin is not None:
-                        strip = jnp.where((columns >= begin) & (columns < progress.end), strip, -jnp.inf)
-                    winners = [jnp.where(strip > best[0], columns, earlier) for earlier in best[1:]]
-                    best = [_maximum(best[0], strip, interpret), *winners]
+                        columns = column + index * STRIP + column_numbers(strip)
+                        part = where((columns >= begin) & (columns < progress.end), part, -jnp.inf)
+                    winners = [where(part > best[0], column + index * STRIP, earlier) for earlier in best[1:]]
+                    best = [lax.max(best[0], part), *winners]
                 return progress._replace(best=best)
 
             def finish(state: tuple[_Progress, jax.Array]) -> tuple[_Progress, jax.Array]:
                 best, document, end, next_end = take(*state)
+                tokens = first_token + row_numbers(strip)
                 for out, value in zip(results, _best_of_strips(best, end), strict=True):
-                    out.store(document, tokens, value=value, mask=tokens < real_tokens)
+                    out.store(document, tokens, value=value, mask=(tokens < real_tokens) & (column_numbers(strip) == 0))
                 return _Progress(nothing(), document + 1, next_end, offset(document + 3)), end
 
             def take_apart(progress: _Progress) -> _Progress:
@@ -143,73 +148,79 @@ def token_maxima(
 
             return lax.cond(ends_here(progress), take_apart, take, progress)
 
-        start, stop = offset(first), offset(last)
-
-        def add_tile(tile: jax.Array, progress: _Progress) -> _Progress:
-            column = start + tile * tiling.columns
-            rows = column + jnp.minimum(lanes(tiling.columns), stop - 1 - column)  # faster than a mask
-            scores = products(functools.partial(load_rows, documents, rows, None))
-            for index, group in enumerate(jnp.split(scores, tiling.columns // _GROUP, axis=1)):
-                progress = add_group(progress, column + index * _GROUP, group)
+        def add_tile(column: jax.Array, scores: jax.Array, progress: _Progress) -> _Progress:
+            for index, group in enumerate(cut(scores, _GROUP)):
+                progress = add_group(progress, start + column + index * _GROUP, group)
             return progress
 
-        tiles = ceil_div(jnp.maximum(stop - start, 0), tiling.columns) * (token_tile * tiling.tokens < real_tokens)
-        lax.fori_loop(0, tiles, add_tile, _Progress(nothing(), first, offset(first + 1), offset(first + 2)))
+        start, stop = offset(first), offset(last)
+        rows = where(first_token < real_tokens, jnp.maximum(stop - start, 0), 0)
+        sides = (queries, first_token, capacities[0] - first_token), (documents, start, rows)
+        stream.row_products(
+            *sides, precision, add_tile, _Progress(nothing(), first, offset(first + 1), offset(first + 2))
+        )
 
-        @pl.when(pl.program_id(0) == 0)  # It ends long before the last block, so the check costs no time.
+        @pl.when(block == 0)  # It ends long before the last block, so the check costs no time.
         def _() -> None:
-            valid.store(0, value=_offsets_hold(query_offsets, capacities[0]) & _offsets_hold(offsets, capacities[1]))
+            faults = _faults(query_offsets, capacities[0]) | _faults(offsets, capacities[1])
+            is_bad.store(0, value=0, mask=lanes() == 0)
+            synchronise()
+            is_bad.store(0, value=1, mask=faults)
 
     results = [jax.ShapeDtypeStruct((count, len(queries)), dtype) for dtype in ["float32", "int32"][: 1 + with_winners]]
     results = [jax.ShapeDtypeStruct((1,), jnp.int32), *results]
     operands = (queries, documents, query_offsets, document_offsets)
-    blocks = token_tiles * tiling.runs(count)
-    return launch("maxsim", kernel, operands, results, blocks=blocks, stages=3, interpret=interpret)
+    return launch("maxsim", kernel, operands, results, blocks=token_tiles * runs.count(count), scratch=[scratch])
 
 
-def _offsets_hold(offsets: Buffer, capacity: int) -> jax.Array:
-    count = offsets.shape[0] - 1
+def _faults(offsets: Buffer, capacity: int) -> jax.Array:
+    """Lanes, of which one at least is true unless the offsets hold."""
+    count = len(offsets) - 1
 
-    def add_falls(step: jax.Array, falls: jax.Array) -> jax.Array:
-        at = step * _CHECKED_OFFSETS + lanes(_CHECKED_OFFSETS)
-        start, end = (offsets.load(at + side, mask=at < count) for side in (0, 1))
-        return jnp.where(end < start, 1, falls)
+    def add_falls(step: jax.Array, faults: jax.Array) -> jax.Array:
+        places = [
+            step * _CHECKED_OFFSETS + first + lanes() for first in range(0, min(count, _CHECKED_OFFSETS), THREADS)
+        ]
+        for start, end in [[offsets.load(at + side, mask=at < count) for side in (0, 1)] for at in places]:
+            faults |= end < start
+        return faults
 
-    falls = lax.fori_loop(0, ceil_div(count, _CHECKED_OFFSETS), add_falls, jnp.zeros(_CHECKED_OFFSETS, jnp.int32))
-    return (offsets.load(0) == 0) & (falls.max() == 0) & (offsets.load(count) <= capacity)
+    at_the_ends = full((1, THREADS, 1), (offsets.load(0) != 0) | (offsets.load(count) > capacity), bool)
+    return lax.fori_loop(0, ceil_div(count, _CHECKED_OFFSETS), add_falls, at_the_ends)
 
 
 def _best_of_strips(best: list[jax.Array], end: jax.Array) -> list[jax.Array]:
-    # Triton's reduction drops a NaN too, but an integer one keeps it.
-    keys = to_key(best[0])
-    key = keys.max(axis=1)
-    winners = [jnp.minimum(jnp.where(keys == key[:, None], x, end).min(axis=1), end - 1) for x in best[1:]]
-    return [from_key(key), *winners]
+    score = across_rows(jnp.max, best[0])
+    is_best = (best[0] == score) | (best[0] != best[0])
+    rows = [where(is_best, x + column_numbers(x.shape), end) for x in best[1:]]
+    return [score, *(jnp.minimum(across_rows(jnp.min, x), end - 1) for x in rows)]
 
 
 def sum_by_query(
-    maxima: jax.Array, query_offsets: jax.Array, document_offsets: jax.Array, valid: jax.Array, *, interpret: bool
+    maxima: jax.Array, query_offsets: jax.Array, document_offsets: jax.Array, is_bad: jax.Array
 ) -> jax.Array:
-    """The scores ``[Q, D]`` from `token_maxima`; all NaN unless the offsets are ``valid``."""
-    queries, count = len(query_offsets) - 1, len(document_offsets) - 1
+    """The scores ``[Q, D]`` from `token_maxima`; all NaN if the offsets are bad."""
+    queries, count, strip = len(query_offsets) - 1, len(document_offsets) - 1, (FRAGMENT_ROWS, STRIP)
 
-    def kernel(maxima: Buffer, query_offsets: Buffer, offsets: Buffer, valid: Buffer, scores: Buffer) -> None:
-        run, query = block_position(queries)
-        members = run * _SUMMED_DOCUMENTS + lanes(_SUMMED_DOCUMENTS)
-        real, is_valid = members < count, valid.load(0)
-        start, end = (query_offsets.load(query + i) * is_valid for i in (0, 1))
+    def kernel(
+        block: jax.Array, maxima: Buffer, query_offsets: Buffer, offsets: Buffer, is_bad: Buffer, scores: Buffer
+    ) -> None:
+        run, query = div_rem(block, queries)
+        start, end = (jnp.clip(query_offsets.load(query + i), 0, maxima.shape[1]) for i in (0, 1))
+        members = run * FRAGMENT_ROWS + row_numbers(strip)
+        writes = (members < count) & (column_numbers(strip) == 0)
+        empty = offsets.load(members, mask=writes) == offsets.load(members + 1, mask=writes)
 
         def add_tokens(step: jax.Array, total: jax.Array) -> jax.Array:
-            tokens = start + step * _SUMMED_TOKENS + lanes(_SUMMED_TOKENS)[None, :]
-            return total + maxima.load(members[:, None], tokens, mask=real[:, None] & (tokens < end)).sum(axis=1)
+            members = run * FRAGMENT_ROWS + row_numbers(total.shape)
+            tokens = start + step * _SUMMED_TOKENS + column_numbers(total.shape)
+            return total + maxima.load(members, tokens, mask=(members < count) & (tokens < end))
 
-        empty = offsets.load(members, mask=real) == offsets.load(members + 1, mask=real)
-        total = lax.fori_loop(
-            0, ceil_div(end - start, _SUMMED_TOKENS), add_tokens, jnp.zeros(len(members), jnp.float32)
-        )
-        total = jnp.where(empty & (end > start), -jnp.inf, total)
-        scores.store(query, members, value=jnp.where(is_valid == 1, total, jnp.nan), mask=real)
+        total = full((FRAGMENT_ROWS, _SUMMED_TOKENS), 0, jnp.float32)
+        total = across_rows(jnp.sum, lax.fori_loop(0, ceil_div(end - start, _SUMMED_TOKENS), add_tokens, total))
+        total = where(empty & (end > start), -jnp.inf, total)
+        scores.store(query, members, value=jnp.where(is_bad.load(0) == 0, total, jnp.nan), mask=writes)
 
-    operands = (maxima, query_offsets, document_offsets, valid)
-    result, blocks = jax.ShapeDtypeStruct((queries, count), jnp.float32), queries * ceil_div(count, _SUMMED_DOCUMENTS)
-    return launch("maxsim_sum", kernel, operands, result, blocks=blocks, warps=1, interpret=interpret)
+    operands = (maxima, query_offsets, document_offsets, is_bad)
+    result, blocks = jax.ShapeDtypeStruct((queries, count), jnp.float32), queries * ceil_div(count, FRAGMENT_ROWS)
+    return launch("maxsim_sum", kernel, operands, result, blocks=blocks)

@@ -1,33 +1,36 @@
-"""Which block works on which pair of sequences.
+"""Which block works on which pairs of sequences.
 
-One small launch checks the offsets and takes two running sums over the pairs: of matrix entries, and of tiles. A
-block of the main kernel then finds its pair by searching the second sum. Bad offsets schedule no tile at all, which
-is what keeps every kernel inside its arrays. Latency is the only cost: a few dependent loads for each tile.
+The grid is persistent. Every block sums the work of all pairs, finds where its own equal share begins, and walks on
+from there. That also checks the offsets: bad ones leave no block any work, which is what keeps every kernel inside its
+arrays. Many pairs would take each block too long to sum, so a small launch sums them in 128 groups first.
 
-The sum of tiles goes over the pairs twice, first counting those whose tiles take long and then the others, so that no
-long tile starts last and runs on alone.
+The blocks of a team walk the same share and take its tiles in turn, so that they find a pair's rows in the L2 cache.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from apitensor.pallas.arithmetic import Index, ceil_div, div_rem, power_of_two_from
+from apitensor.pallas.mosaic import exchange
+from apitensor.pallas.mosaic.assembly import THREADS
+from apitensor.pallas.mosaic.launch import launch, resident_blocks
+from apitensor.pallas.mosaic.memory import Buffer, await_copies, end_copies
+from apitensor.pallas.mosaic.registers import full, lanes, where
 from apitensor.pallas.ragged.pairs import PairShape
 from apitensor.pallas.ragged.spare import blocks_to_fill, fill_spare
-from apitensor.pallas.triton.launch import Buffer, block_position, ceil_div, div_rem, lanes, launch
 
-_MOST_PAIRS_PER_STEP = 4096
-_SEARCH_WAYS = 32  # One warp, so that a round of the search needs no barrier.
-_LONG = 1.5  # times the mean length
+_MOST_PAIRS_IN_A_THREAD = 8
+_SUMS = (jnp.int32, jnp.int32, jnp.float32)  # of the cost, of the entries, and roughly of the entries
 
 # The rows of x, the rows of the matrices (one for each row of x and channel), the rows of y, the matrices' entries.
 Extent = Literal["x_rows", "rows", "y_rows", "entries"]
-_TOTALS = ("valid", "long_tiles", "tiles", *get_args(Extent))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,9 +39,12 @@ class Tiling:
 
     rows: int
     columns: int
-    warps: int = 4
-    stages: int = 2  # of loads in flight
+    slots: int = 2  # of copies in flight
+    on_a_core: int = 4  # the most blocks that its registers allow
+    waves: int = 1  # More blocks than run at once let the card even out their times.
+    team: int = 4  # at most
     span: int | None = None  # the most columns for one tile, which shares a long y among blocks
+    overhead: int = 2  # of a tile, in steps along the other side of its pair
 
 
 class Pair(NamedTuple):
@@ -50,140 +56,201 @@ class Pair(NamedTuple):
     y_start: jax.Array
     y_length: jax.Array
     entry_start: jax.Array
-    tile: jax.Array  # counted within the pair
-    span: jax.Array  # likewise
+    first: jax.Array  # the tile's first row or column, within the pair
+    span_start: jax.Array
+    span_length: jax.Array
 
 
-class _Schedule(NamedTuple):
-    x_offsets: Any
-    y_offsets: Any
-    entry_offsets: Any  # [B], where each pair's matrix starts
-    tile_offsets: Any  # [2, B], each pair's first tile among those of the long pairs, and among the others
-    totals: Any  # in the order of _TOTALS; all 0 when the offsets are bad
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """Each pair's ``over`` is cut into tiles, and each tile takes steps along the pair's other side."""
+
+    shape: PairShape
+    pairs: int
+    tiling: Tiling
+    over: Extent
+    takes_equal_steps: bool = False  # whatever the length of the other side
+
+    def extent(self, name: Extent, x_rows: Any, y_rows: Any) -> Any:
+        return y_rows if name == "y_rows" else x_rows * (self.shape.channels if name == "rows" else 1)
+
+    @property
+    def tile(self) -> int:
+        return self.tiling.columns if self.over == "y_rows" else self.tiling.rows
+
+    @property
+    def most_tiles(self) -> int:
+        """That any good offsets can need."""
+        shape, span = self.shape, self.tiling.span
+        rows = self.extent(self.over, shape.x_capacity, shape.y_capacity)
+        if not (rows and self.pairs):
+            return 0
+        tiles = min(rows, (rows + self.pairs * (self.tile - 1)) // self.tile)
+        cells = (shape.size or 0) // (shape.channels if self.over == "x_rows" else 1)
+        return tiles + ((cells // self.tile + 1 + shape.y_capacity) // span if span else 0)
+
+    @property
+    def team(self) -> int:
+        rows = self.extent(self.over, self.shape.x_capacity, self.shape.y_capacity)
+        return min(self.tiling.team, power_of_two_from(rows // (self.tile * max(self.pairs, 1))))
+
+    def cut(self, x_length: jax.Array, y_length: jax.Array) -> tuple[Any, Any, Any, Any]:
+        """A pair's number of tiles and of spans, and the steps and the cost of each tile."""
+        tiling, tiles, spans = self.tiling, ceil_div(self.extent(self.over, x_length, y_length), self.tile), 1
+        if self.over == "y_rows":
+            steps = ceil_div(x_length * (0 if self.takes_equal_steps else self.shape.channels), tiling.rows)
+        else:
+            steps = ceil_div(y_length, tiling.columns)
+        if tiling.span:
+            spans = ceil_div(y_length, tiling.span)
+            tiles, steps = tiles * spans, ceil_div(steps, jnp.maximum(spans, 1))
+        dearest = max(1, (2**31 - 1 - self.pairs) // max(self.most_tiles, 1))  # so that the sum fits into int32
+        return tiles, spans, steps, jnp.minimum(steps + tiling.overhead, dearest)
+
+    def measure(self, offsets: Sequence[Buffer], pair: jax.Array, real: jax.Array) -> list[jax.Array]:
+        """The terms of `_SUMS` for lanes of pairs. Even one with no tile costs something to walk past."""
+        x_start, x_end, y_start, y_end = (side.load(pair + end, mask=real) for side in offsets for end in (0, 1))
+        x_length, y_length = x_end - x_start, y_end - y_start
+        tiles, _, _, cost = self.cut(x_length, y_length)
+        rough = self.shape.entries(x_length.astype(jnp.float32), y_length.astype(jnp.float32))
+        rough = where((x_end < x_start) | (y_end < y_start), jnp.inf, rough)  # which saves a sum of falls
+        return [where(real, tiles * cost + 1, 0), self.shape.entries(x_length, y_length), rough]
+
+    def sum_pairs(self, offsets: Sequence[Buffer], first: jax.Array, end: Any, count: int, stride: int = 1) -> Any:
+        """Each thread's `_SUMS` over ``count`` pairs from ``first``, short of ``end``."""
+
+        def add(index: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
+            pair = first + index * stride
+            return list(map(jnp.add, sums, self.measure(offsets, pair, pair < jnp.minimum(end, self.pairs))))
+
+        zeros = [full(first.shape, 0, dtype) for dtype in _SUMS]
+        return lax.fori_loop(0, count, add, zeros) if count > 1 else add(0, zeros)  # type: ignore[arg-type]
+
+    @property
+    def groups(self) -> list[int]:
+        """How many pairs a thread sums in each round of the search."""
+        sizes = [ceil_div(max(self.pairs, 1), THREADS)]
+        while sizes[-1] > 1:
+            sizes.append(ceil_div(sizes[-1], THREADS))
+        return sizes
 
 
 def launch_tiles(
     name: str,
     work: Callable[..., None],
-    operands: Sequence[jax.Array],
+    operands: Sequence[Any],
     result: Any,
     offsets: Sequence[jax.Array],
+    plan: Plan,
     *,
-    shape: PairShape,
-    tiling: Tiling,
-    over: Extent,
-    parts: int = 1,
+    scratch: Sequence[Any],
     fills: Extent,
-    interpret: bool,
+    parts: int = 1,
+    prepare: Callable[..., None] | None = None,
 ) -> Any:
-    """Run ``work(pair, part, *operands, *results)`` in ``parts`` blocks for each tile of each pair's ``over``.
+    """Run ``work(pair, part, *operands, *results, *scratch)`` for each tile of each pair, and each of ``parts``.
 
-    The pairs write the first result's first axis as far as their ``fills`` reach. The rest is set to 0, or the whole
-    to NaN when the offsets are bad.
+    A block keeps to one part, and may ``prepare(part, ...)`` by starting copies. The pairs write the first result's
+    first axis as far as their ``fills`` reach. The rest is set to 0, or the whole to NaN when the offsets are bad.
     """
     results = jax.tree.leaves(result)
     if not results[0].size:
         return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), result)
-    most_tiles = _most_tiles(shape, len(offsets[0]) - 1, tiling, over)
-    blocks = max(most_tiles * parts, blocks_to_fill(results[0]))
+    resident, team = resident_blocks(scratch, plan.tiling.on_a_core) * plan.tiling.waves, plan.team
+    wanted = max(ceil_div(plan.most_tiles, team), ceil_div(blocks_to_fill(results[0]), team * parts))
+    shares = max(1, min(wanted, resident // (team * parts)))
+    blocks, arrays = shares * team * parts, len(operands) + len(results)
 
-    def kernel(schedule: _Schedule, *buffers: Buffer) -> None:
-        totals = {
-            total: schedule.totals.load(_TOTALS.index(total)) for total in ("valid", "long_tiles", "tiles", fills)
-        }
-        tile, part = block_position(parts)
-        if most_tiles:
-            pair = _find_pair(schedule, tile, totals["long_tiles"], tiling.span)
-            pl.when(tile < totals["tiles"])(lambda: work(pair, part, *buffers))
-        fill_spare(buffers[-len(results)], totals[fills], totals["valid"] == 1, blocks)
+    def kernel(block: jax.Array, offsets: Sequence[Buffer], sums: Buffer | None, *rest: Any) -> None:
+        search, buffers = rest[arrays], (*rest[:arrays], *rest[arrays + 1 :])
+        worker, part = div_rem(block, parts)
+        share, member = div_rem(worker, team)
+        if prepare is not None:
+            prepare(part, *buffers)
+        valid, totals, own, before = _survey(plan, offsets, sums, search)
+        each, left_over = div_rem(totals["cost"], shares)
+        begin, end = (n * each + jnp.minimum(n, left_over) for n in (share, share + 1))
 
-    schedule = _make_schedule(offsets[0], offsets[1], shape, tiling, over, interpret)
-    options: dict[str, Any] = {"blocks": blocks, "warps": tiling.warps, "stages": tiling.stages}
-    return launch(name, kernel, (schedule, *operands), result, interpret=interpret, **options)
+        @pl.when(begin < end)
+        def _() -> None:
+            start = _find(plan, offsets, begin, own, before, search)
+            _walk(plan, offsets, start, begin, end, member, lambda pair: work(pair, part, *buffers))
 
+        fill_spare(buffers[len(operands)], totals[fills], valid, block, blocks)
+        if prepare is not None:  # No block may end with copies in flight.
+            end_copies()
+            await_copies(0)
 
-def _extents(shape: PairShape, x_rows: Any, y_rows: Any) -> dict[str, Any]:
-    return {"x_rows": x_rows, "rows": x_rows * shape.channels, "y_rows": y_rows}
-
-
-def _tile_length(tiling: Tiling, over: Extent) -> int:
-    return tiling.columns if over == "y_rows" else tiling.rows
-
-
-def _most_tiles(shape: PairShape, pairs: int, tiling: Tiling, over: Extent) -> int:
-    """The most that any good offsets can need."""
-    rows, tile = _extents(shape, shape.x_capacity, shape.y_capacity)[over], _tile_length(tiling, over)
-    if not (rows and pairs):
-        return 0
-    tiles = min(rows, (rows + pairs * (tile - 1)) // tile)
-    cells = (shape.size or 0) // (shape.channels if over == "x_rows" else 1)
-    return tiles + ((cells // tile + 1 + shape.y_capacity) // tiling.span if tiling.span else 0)
+    sums = _sum_groups(plan, offsets) if plan.groups[0] > _MOST_PAIRS_IN_A_THREAD else None
+    return launch(
+        name, kernel, (tuple(offsets), sums, *operands), result, blocks=blocks, scratch=(exchange.SCRATCH, *scratch)
+    )
 
 
-def _make_schedule(
-    x_offsets: jax.Array, y_offsets: jax.Array, shape: PairShape, tiling: Tiling, over: Extent, interpret: bool
-) -> _Schedule:
-    pairs = len(x_offsets) - 1
-    step = min(_MOST_PAIRS_PER_STEP, max(32, pl.next_power_of_2(pairs)))
-    # A tile's time goes with the length of the pair's other side.
-    long_length = min(int(_LONG * (shape.x_capacity if over == "y_rows" else shape.y_capacity) / max(pairs, 1)), 2**30)
+def _sum_groups(plan: Plan, offsets: Sequence[jax.Array]) -> jax.Array:
+    size = plan.groups[0]
 
-    def kernel(x: Buffer, y: Buffer, entry_offsets: Buffer, tile_offsets: Buffer, totals: Buffer) -> None:
-        def add_pairs(index: jax.Array, sums: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-            pair = index * step + lanes(step)
-            real = pair < pairs
-            x_start, x_end, y_start, y_end = (side.load(pair + end, mask=real) for side in (x, y) for end in (0, 1))
-            x_length, y_length = x_end - x_start, y_end - y_start
-            entries = shape.entries(x_length, y_length)
-            tiles = ceil_div(_extents(shape, x_length, y_length)[over], _tile_length(tiling, over))
-            tiles *= ceil_div(y_length, tiling.span) if tiling.span else 1
-            long_tiles = jnp.where((x_length if over == "y_rows" else y_length) > long_length, tiles, 0)
-            counts = (entries, long_tiles, tiles - long_tiles)
-            starts = [total + jnp.cumsum(count) - count for total, count in zip(sums, counts, strict=False)]
-            entry_offsets.store(pair, value=starts[0], mask=real)
-            for kind in (0, 1):
-                tile_offsets.store(kind, pair, value=starts[1 + kind], mask=real)
-            # Falling offsets ride on the rough sum, which saves a reduction.
-            rough = shape.entries(x_length.astype(jnp.float32), y_length.astype(jnp.float32))
-            rough = jnp.where((x_end < x_start) | (y_end < y_start), jnp.inf, rough)
-            return tuple(total + count.sum() for total, count in zip(sums, (*counts, rough), strict=True))
+    def kernel(block: jax.Array, offsets: Sequence[Buffer], sums: Buffer, scratch: Buffer) -> None:
+        own = plan.sum_pairs(offsets, block * size + lanes(), (block + 1) * size, ceil_div(size, THREADS), THREADS)
+        for row, (_, total) in enumerate(exchange.running_sums(own, scratch)):
+            sums.store(row, block, value=lax.bitcast_convert_type(total, jnp.int32), mask=lanes() == 0)
 
-        zero = jnp.int32(0)
-        sums = lax.fori_loop(0, ceil_div(pairs, step), add_pairs, (zero, zero, zero, jnp.float32(0)))
-        entries, long_tiles, other_tiles, rough = sums
-        x_rows, y_rows = x.load(pairs), y.load(pairs)
-        valid = (x.load(0) == 0) & (y.load(0) == 0) & (x_rows <= shape.x_capacity) & (y_rows <= shape.y_capacity)
-        valid &= shape.has_room(entries, rough)
-        counts = {"valid": zero + 1, "long_tiles": long_tiles, "tiles": long_tiles + other_tiles, "entries": entries}
-        counts |= _extents(shape, x_rows, y_rows)
-        for index, total in enumerate(_TOTALS):
-            totals.store(index, value=lax.select(valid, counts[total], zero))
-
-    results = [jax.ShapeDtypeStruct(s, jnp.int32) for s in [(max(pairs, 1),), (2, max(pairs, 1)), (len(_TOTALS),)]]
-    warps = min(16, max(1, step // 128))
-    tables = launch("schedule", kernel, (x_offsets, y_offsets), results, blocks=1, warps=warps, interpret=interpret)
-    return _Schedule(x_offsets, y_offsets, *tables)
+    result = jax.ShapeDtypeStruct((len(_SUMS), THREADS), jnp.int32)
+    return launch("schedule", kernel, [tuple(offsets)], result, blocks=THREADS, scratch=[exchange.SCRATCH])
 
 
-def _find_pair(schedule: _Schedule, tile: jax.Array, long_tiles: jax.Array, span: int | None) -> Pair:
-    """The pair of a scheduled tile: the last one that starts at or before it. Any other tile gets nonsense."""
-    pairs, kind = schedule.entry_offsets.shape[0], (tile >= long_tiles).astype(jnp.int32)
-    tile, pair, stride = tile - kind * long_tiles, jnp.int32(0), 1
-    while stride * _SEARCH_WAYS < pairs:
-        stride *= _SEARCH_WAYS
-    while stride:
-        probes = pair + lanes(_SEARCH_WAYS) * stride
-        starts = schedule.tile_offsets.load(kind, probes, mask=probes < pairs, other=jnp.iinfo(jnp.int32).max)
-        before = starts <= tile
-        pair = jnp.max(jnp.where(before, probes, 0))
-        stride //= _SEARCH_WAYS
+def _survey(plan: Plan, offsets: Sequence[Buffer], sums: Buffer | None, scratch: Buffer) -> tuple[Any, ...]:
+    """Whether the offsets hold; the totals, which are 0 if not; each thread's sums, and those of the threads before."""
+    (x_start, x_rows), (y_start, y_rows) = ((side.load(0), side.load(plan.pairs)) for side in offsets)
+    if sums is None:
+        own = plan.sum_pairs(offsets, lanes() * plan.groups[0], plan.pairs, plan.groups[0])
+    else:
+        own = [lax.bitcast_convert_type(sums.load(row, lanes()), dtype) for row, dtype in enumerate(_SUMS)]
+    before, (cost, entries, rough) = zip(*exchange.running_sums(own, scratch), strict=True)
+    valid = (x_start == 0) & (y_start == 0) & (x_rows <= plan.shape.x_capacity) & (y_rows <= plan.shape.y_capacity)
+    valid &= plan.shape.has_room(entries, rough)
+    totals = {"cost": cost, "entries": entries, "rows": plan.extent("rows", x_rows, y_rows), "y_rows": y_rows}
+    return valid, {name: where(valid, total, 0) for name, total in totals.items()}, own, before
 
-    def pick(table: Buffer, shift: int = 0) -> jax.Array:
-        # Loading for every probe of the last round saves waiting for its outcome. No table falls.
-        return jnp.max(jnp.where(before, table.load(probes + shift, mask=probes < pairs), 0))
 
-    x_start, y_start = pick(schedule.x_offsets), pick(schedule.y_offsets)
-    x_length, y_length = pick(schedule.x_offsets, 1) - x_start, pick(schedule.y_offsets, 1) - y_start
-    tile -= jnp.max(jnp.where(before, starts, 0))
-    spans = jnp.maximum(ceil_div(y_length, span), 1) if span else 1
-    return Pair(pair, x_start, x_length, y_start, y_length, pick(schedule.entry_offsets), *div_rem(tile, spans))
+def _find(
+    plan: Plan, offsets: Sequence[Buffer], target: jax.Array, own: Any, before: Any, scratch: Buffer
+) -> list[Any]:
+    """The pair whose cost spans ``target``, and the cost and the entries of those before it."""
+    found: list[Any] = [0, 0, 0]
+    for size, outer in zip(plan.groups, [None, *plan.groups], strict=False):
+        first = found[0] + lanes() * size
+        if outer:
+            own = plan.sum_pairs(offsets, first, found[0] + outer, size)[:2]
+            before = [sums for sums, _ in exchange.running_sums(own, scratch)]
+        cost, entries = found[1] + before[0], found[2] + before[1]
+        found = exchange.pick([first, cost, entries], (cost <= target) & (target - cost < own[0]), scratch)
+    return found
+
+
+def _walk(
+    plan: Plan, offsets: Sequence[Buffer], start: Any, begin: Any, end: Any, member: Index, work: Callable[[Pair], None]
+) -> None:
+    """``work`` on this member's turns among the tiles whose cost starts between ``begin`` and ``end``."""
+
+    def bounds(pair: jax.Array) -> list[jax.Array]:
+        return [side.load(jnp.minimum(pair, plan.pairs)) for side in offsets]
+
+    def visit(state: Any) -> Any:
+        number, position, entry_start, turn, (x_start, y_start), ends = state
+        next_ends = bounds(number + 2)  # loaded early, so that nothing waits for them
+        x_length, y_length = ends[0] - x_start, ends[1] - y_start
+        tiles, spans, steps, cost = plan.cut(x_length, y_length)
+        first, last = (jnp.minimum(ceil_div(jnp.maximum(n - position, 0), cost), tiles) for n in (begin, end))
+        pair = functools.partial(Pair, number, x_start, x_length, y_start, y_length, entry_start)
+
+        @pl.loop(0, ceil_div(last - first - turn, plan.team))
+        def _(index: jax.Array) -> None:
+            tile, span = div_rem(first + turn + index * plan.team, spans)
+            columns = steps * plan.tiling.columns
+            work(pair(tile * plan.tile, span * columns, jnp.minimum(y_length - span * columns, columns)))
+
+        position, entry_start = position + tiles * cost + 1, entry_start + plan.shape.entries(x_length, y_length)
+        return number + 1, position, entry_start, (turn + first - last) & (plan.team - 1), ends, next_ends
+
+    lax.while_loop(lambda state: state[1] < end, visit, (*start, member, bounds(start[0]), bounds(start[0] + 1)))

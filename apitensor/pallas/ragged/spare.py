@@ -4,39 +4,57 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 
-from apitensor.pallas.triton.launch import Buffer, ceil_div, lanes
+from apitensor.pallas.arithmetic import ceil_div, power_of_two_from
+from apitensor.pallas.mosaic.assembly import THREADS
+from apitensor.pallas.mosaic.memory import Buffer
+from apitensor.pallas.mosaic.registers import lanes, lanes_over, where
+from apitensor.pallas.mosaic.tiles import repeat
 
-_LANES = 1024
-_STEPS_PER_BLOCK = 64
+_ELEMENTS_PER_BLOCK = 2**16
 
 
 def blocks_to_fill(result: jax.ShapeDtypeStruct) -> int:
     """Enough blocks that a result which is all spare takes none of them long."""
-    return ceil_div(result.size, _STEPS_PER_BLOCK * _LANES)
+    return ceil_div(result.size, _ELEMENTS_PER_BLOCK)
 
 
-def fill_spare(out: Buffer, first_row: jax.Array, valid: jax.Array, blocks: int) -> None:
-    """This block's share of ``out[first_row:] = 0``; floats get NaN instead if the offsets are not ``valid``."""
+def fill_spare(out: Buffer, first_row: jax.Array, valid: jax.Array, block: jax.Array, blocks: int) -> None:
+    """This block's share of ``out[first_row:] = 0``, or of NaN if the offsets are not ``valid``."""
+    value, length = jnp.where(valid, 0.0, jnp.nan), out.longest(*out.shape[1:])
+
+    def share(count: jax.Array, size: int) -> jax.Array:
+        return ceil_div(jnp.maximum(ceil_div(count, size) - block, 0), blocks)
+
+    if len(out.shape) == 1:
+        start, end = (first_row + length - 1) & -length, len(out) & -length
+        # Threads take the elements before the first whole vector, and those after the last.
+        is_head = lanes() < length
+        at = where(is_head, first_row, end - length) + lanes()
+        out.store(
+            at,
+            value=value,
+            mask=(at >= first_row) & (at < where(is_head, jnp.minimum(start, end), len(out))) & (block == 0),
+        )
+
+        @pl.loop(0, share(jnp.maximum(end - start, 0), THREADS * length))
+        def _(step: jax.Array) -> None:
+            at = start + ((step * blocks + block) * THREADS + lanes()) * length
+            out.store(at, value=value, mask=at < end, length=length)
+
+        return
     width = math.prod(out.shape[1:])
-    columns = min(pl.next_power_of_2(width), _LANES)
-    rows, pieces = _LANES // columns, ceil_div(width, columns)
-    value = jnp.float32(0)
-    if jnp.issubdtype(out.dtype, jnp.floating):
-        value = lax.select(valid, value, jnp.float32(jnp.nan))
-    spare_rows, block = out.shape[0] - first_row, pl.program_id(0)
+    across = min(power_of_two_from(width // length), THREADS)
+    rows = THREADS // across
 
-    @pl.loop(0, ceil_div(jnp.maximum(ceil_div(spare_rows, rows) - block, 0), blocks))
-    def _step(step: jax.Array) -> None:
-        row = (step * blocks + block) * rows + lanes(rows)
-        if len(out.shape) == 1:
-            out.store(first_row + row, value=value, mask=row < spare_rows)
-            return
+    @pl.loop(0, share(len(out) - first_row, rows))
+    def _(step: jax.Array) -> None:
+        row, vector = lanes_over(rows, across)
+        row += first_row + (step * blocks + block) * rows
 
-        @pl.loop(0, pieces)
-        def _piece(piece: jax.Array) -> None:
-            column = piece * columns + lanes(columns)[None, :]
-            mask = (row[:, None] < spare_rows) & (column < width)
-            out.store(first_row + row[:, None], column, value=value, mask=mask)
+        def fill(piece: jax.Array) -> None:
+            column = (piece * across + vector) * length
+            out.store(row, column, value=value, mask=(row < len(out)) & (column < width), length=length)
+
+        repeat(ceil_div(width, across * length), fill)

@@ -3,7 +3,7 @@
 ``winners[k, r]`` is a row of y that row r was matched with, or -1, and ``weights[k, r]`` is that match's cotangent.
 
 `row_gradient` gathers: a block owns some rows and adds up their winners, so the caches limit it. `y_gradient` would be
-a scatter; a block instead owns some rows of y, builds the sparse matrix that leads to them, and multiplies.
+a scatter; a tile is instead some rows of y, and its block builds the sparse matrix that leads to them, and multiplies.
 That needs no atomics, so every run gives the same bits.
 """
 
@@ -13,49 +13,70 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from apitensor.pallas.ragged.match_tiles import load_rows, pieces_of, product, store_rows, tile_width, zeros_for_product
+from apitensor.pallas.arithmetic import ceil_div, div_rem, power_of_two_from, round_up
+from apitensor.pallas.mosaic.assembly import THREADS
+from apitensor.pallas.mosaic.launch import launch
+from apitensor.pallas.mosaic.memory import Buffer, Shared
+from apitensor.pallas.mosaic.patches import Outbox
+from apitensor.pallas.mosaic.product import product
+from apitensor.pallas.mosaic.registers import (
+    VECTOR_BYTES,
+    column_numbers,
+    full,
+    in_every_row,
+    lanes,
+    lanes_over,
+    repeated,
+    row_numbers,
+    where,
+)
+from apitensor.pallas.mosaic.tiles import Ring, Tiles
 from apitensor.pallas.ragged.pairs import PairShape
-from apitensor.pallas.ragged.schedule import Pair, Tiling, launch_tiles
-from apitensor.pallas.triton.launch import Buffer, block_position, ceil_div, div_rem, lanes, launch
+from apitensor.pallas.ragged.products import piece_width
+from apitensor.pallas.ragged.schedule import Pair, Plan, Tiling, launch_tiles
 
-# Tuned on an H100 and an H200, on the benchmark's workloads.
-_GATHERED_ROWS = 8  # for one warp, which is a whole block: more would exchange the winners through shared memory
+# Tuned on an H100, on the benchmark's workloads.
+_GATHERED_AT_ONCE = 4  # ranks, so that their loads overlap
 _FEWEST_BLOCKS, _FEWEST_RANKS_PER_BLOCK = 4096, 32
-_WITHIN_PAIRS, _ALL_AGAINST_ALL = Tiling(32, 64, stages=3), Tiling(64, 64, stages=3)
+# By whether there are many rows to sum over, and they are short.
+_TO_Y = {False: Tiling(32, 64, slots=3, on_a_core=3), True: Tiling(64, 64, slots=3, on_a_core=3)}
 
 
-def row_gradient(
-    weights: jax.Array, y: jax.Array, winners: jax.Array, *, dtype: jnp.dtype, interpret: bool
-) -> jax.Array:
+def row_gradient(weights: jax.Array, y: jax.Array, winners: jax.Array, *, dtype: jnp.dtype) -> jax.Array:
     """``sum over k of weights[k, r] * y[winners[k, r]]``."""
     (ranks, count), (capacity, width) = weights.shape, y.shape
     if not (weights.size and y.size):
         return jnp.zeros((count, width), dtype)
-    tiles = ceil_div(count, _GATHERED_ROWS) * pieces_of(width)
+    length = min(VECTOR_BYTES // y.dtype.itemsize, width & -width)
+    across = min(power_of_two_from(width // length), THREADS)
+    rows, pieces, together = THREADS // across, ceil_div(width, across * length), min(ranks, _GATHERED_AT_ONCE)
+    tiles = ceil_div(count, rows) * pieces
     # Few rows with many winners each would leave the GPU idle, so the winners are shared out and summed afterwards.
-    run_length = max(_FEWEST_RANKS_PER_BLOCK, ceil_div(ranks, ceil_div(_FEWEST_BLOCKS, tiles)))
+    run_length = round_up(max(_FEWEST_RANKS_PER_BLOCK, ceil_div(ranks, ceil_div(_FEWEST_BLOCKS, tiles))), together)
     runs = ceil_div(ranks, run_length)
 
-    def kernel(weights: Buffer, y: Buffer, winners: Buffer, sums: Buffer) -> None:
-        run, index = block_position(tiles)
-        row_tile, piece = div_rem(index, pieces_of(width))
-        rows = row_tile * _GATHERED_ROWS + lanes(_GATHERED_ROWS)
-        real = rows < count
+    def kernel(block: jax.Array, weights: Buffer, y: Buffer, winners: Buffer, sums: Buffer) -> None:
+        run, tile = div_rem(block, tiles)
+        (down, piece), (row, vector) = div_rem(tile, pieces), lanes_over(rows, across)
+        row, column = down * rows + row, (piece * across + vector) * length
+        real, first = (row < count) & (column < width), run * run_length
 
-        def add_rank(rank: jax.Array, total: jax.Array) -> jax.Array:
-            sources = winners.load(rank, rows, mask=real, other=-1)
-            present = (sources >= 0) & (sources < capacity)
-            weight = jnp.where(present, weights.load(rank, rows, mask=real).astype(jnp.float32), 0)
-            return total + weight[:, None] * load_rows(y, sources, present, piece).astype(jnp.float32)
+        def add_ranks(step: jax.Array, total: jax.Array) -> jax.Array:
+            asked = [(rank, real & (rank < ranks)) for rank in (first + step * together + i for i in range(together))]
+            found = [(winners.load(rank, row, mask=on), weights.load(rank, row, mask=on), on) for rank, on in asked]
+            terms = []
+            for source, weight, on in found:
+                on &= (source >= 0) & (source < capacity)
+                terms.append((where(on, weight, 0), y.load(source, column, mask=on, length=length)))
+            return sum((repeated(a.astype(jnp.float32), length) * b.astype(jnp.float32) for a, b in terms), start=total)
 
-        total = jnp.zeros((_GATHERED_ROWS, tile_width(width)), jnp.float32)
-        total = lax.fori_loop(run * run_length, jnp.minimum((run + 1) * run_length, ranks), add_rank, total)
-        store_rows(sums, run * count + rows, real, piece, total)
+        steps = ceil_div(jnp.minimum(run_length, ranks - first), together)
+        total = lax.fori_loop(0, steps, add_ranks, full((1, THREADS, length), 0, jnp.float32))
+        sums.store(run, row, column, value=total, mask=real, length=length)
 
-    sums = jax.ShapeDtypeStruct((runs * count, width), dtype if runs == 1 else jnp.float32)
-    options: dict[str, Any] = {"blocks": runs * tiles, "warps": 1, "stages": 3}
-    sums = launch("winners_row_gradient", kernel, (weights, y, winners), sums, interpret=interpret, **options)
-    return sums if runs == 1 else sums.reshape(runs, count, width).sum(0).astype(dtype)
+    sums = jax.ShapeDtypeStruct((runs, count, width), dtype if runs == 1 else jnp.float32)
+    sums = launch("winners_row_gradient", kernel, (weights, y, winners), sums, blocks=runs * tiles)
+    return sums[0] if runs == 1 else sums.sum(0).astype(dtype)
 
 
 def y_gradient(
@@ -69,51 +90,57 @@ def y_gradient(
     shape: PairShape,
     all_against_all: bool,
     precision: Any,
-    interpret: bool,
 ) -> jax.Array:
     """``weights[k, r] * rows[r]`` added to row ``winners[k, r]``, for all k and r.
 
     Within pairs, the winners of a pair's rows lie in its y. All against all, ``winners[k]`` lie in sequence k of y,
     and ``x_offsets`` is ``[0, ..., 0, the number of real rows]``.
     """
-    tiling, width = (_ALL_AGAINST_ALL if all_against_all else _WITHIN_PAIRS), rows.shape[1]
+    tiling, width = _TO_Y[all_against_all and rows.dtype.itemsize == 2], piece_width(rows.shape[1], rows.dtype)
+    ranks, depth = 1 if all_against_all else len(weights), tiling.rows
+    listed = round_up(ranks * depth, THREADS)  # winners or weights, in a slot
 
-    def sum_over_rows(
-        pair: Pair, piece: jax.Array, weights: Buffer, rows: Buffer, winners: Buffer, x_offsets: Buffer, out: Buffer
-    ) -> None:
-        columns = pair.tile * tiling.columns + lanes(tiling.columns)
-        targets = pair.y_start + columns
-        start, count, ranks = pair.x_start * shape.channels, pair.x_length * shape.channels, range(weights.shape[0])
+    def sum_over_rows(pair: Pair, piece: jax.Array, lists: Any, rows: Buffer, x_offsets: Buffer, *rest: Any) -> None:
+        out, shared_lists, tiles, outbox = rest
+        start, count, first_rank = pair.x_start * shape.channels, pair.x_length * shape.channels, 0
         if all_against_all:
-            start, count, ranks = 0, x_offsets.load(x_offsets.shape[0] - 1), [pair.number]  # type: ignore[assignment]
+            start, count, first_rank = 0, x_offsets.load(len(x_offsets) - 1), pair.number  # type: ignore[assignment]
 
-        nothing = zeros_for_product(tiling.columns, tiling.rows)
+        def fetch(step: jax.Array, slot: jax.Array) -> None:
+            tiles.fetch(slot, rows, start + step * depth, count - step * depth, piece)
+            rank, row = div_rem(lanes(listed), depth)
+            real = where((rank < ranks) & (step * depth + row < count), 1, 0)
+            for to, source in zip(shared_lists, lists, strict=True):
+                at = first_rank + rank, start + step * depth + row
+                to.copy(slot * listed + lanes(listed), source, *at, count=real, length=1)
 
-        def add_tile(step: jax.Array, total: jax.Array) -> jax.Array:
-            within = step * tiling.rows + lanes(tiling.rows)
-            sources, real = start + within, within < count
-            # A mask that is the same for every array keeps these loads wide.
-            inside = sources < weights.shape[1]
-            spread = nothing
-            for rank in ranks:
-                leads_here = winners.load(rank, sources, mask=inside)[None, :] == targets[:, None]
-                spread = jnp.where(leads_here, weights.load(rank, sources, mask=inside).astype(jnp.float32), spread)
-            return total + product(spread.astype(rows.dtype), load_rows(rows, sources, real, piece), (1, 0), precision)
+        def add(step: jax.Array, total: jax.Array) -> jax.Array:
+            slot, targets = ring.take(step), pair.y_start + pair.first + row_numbers((tiling.columns, depth))
 
-        total = jnp.zeros((tiling.columns, tile_width(width)), jnp.float32)
-        total = lax.fori_loop(0, ceil_div(count, tiling.rows), add_tile, total)
-        store_rows(out, targets, columns < pair.y_length, piece, total)
+            def add_rank(rank: Any, spread: jax.Array) -> jax.Array:
+                at = slot * listed + rank * depth + column_numbers((depth,))
+                weight, winner = (in_every_row(x.load(at, length=2), tiling.columns) for x in shared_lists)
+                return where(winner == targets, weight, spread)
 
+            spread = full(targets.shape, 0, jnp.float32)
+            spread = lax.fori_loop(0, ranks, add_rank, spread) if ranks > 1 else add_rank(0, spread)
+            return product(spread, tiles[slot], total, precision=precision)
+
+        steps = ceil_div(count, depth)
+        ring = Ring(steps, fetch, [tiles])
+        total = lax.fori_loop(0, steps, add, full((tiling.columns, width), 0, jnp.float32))
+        outbox.store_rows(out, pair.y_start + pair.first, pair.y_length - pair.first, piece, total)
+
+    lists = weights.astype(jnp.float32), winners
+    tiles = Tiles.of(rows, slots=tiling.slots, rows=depth, width=width)
     return launch_tiles(
         "winners_y_gradient",
         sum_over_rows,
-        (weights, rows, winners, x_offsets),
+        (lists, rows, x_offsets),
         result,
         (x_offsets, y_offsets),
-        shape=shape,
-        tiling=tiling,
-        over="y_rows",
-        parts=pieces_of(width),
+        Plan(shape, len(x_offsets) - 1, tiling, "y_rows", takes_equal_steps=all_against_all),
+        scratch=([Shared((tiling.slots * listed,), x.dtype) for x in lists], tiles, Outbox.of(result)),
         fills="y_rows",
-        interpret=interpret,
+        parts=ceil_div(rows.shape[1], width),
     )

@@ -20,15 +20,16 @@ from jax.experimental import pallas as pl
 from apitensor._array.dtypes import DType, int64
 from apitensor._array.operands import missing_value
 from apitensor._formula.scalar_function import ScalarFunction
+from apitensor.pallas.arithmetic import all_of, ceil_div, power_of_two_from
+from apitensor.pallas.elementwise import convert
 from apitensor.pallas.slices.layout import Address, Layout, known_shift, lay_out
 from apitensor.pallas.slices.windows import Plan, bounds, first_position, position_dtype, whole
-from apitensor.pallas.triton.elementwise import convert, evaluate
-from apitensor.pallas.triton.launch import Buffer, all_of, ceil_div, launch
+from apitensor.pallas.triton.launch import Buffer, launch
+from apitensor.pallas.triton.maths import evaluate
 from apitensor.pallas.triton.tiles import (
     VECTOR_BYTES,
     divide,
     join_lanes,
-    power_of_two_from,
     split_lanes,
     tile_width,
     unravel,

@@ -1,8 +1,6 @@
 """Launching a kernel, and the one way that kernels touch memory."""
 
 import dataclasses
-import functools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,9 +10,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.sharding import ManualAxisType
 
-from apitensor._compat import HAS_KERNELS, triton
-
-Index = jax.Array | int
+from apitensor._compat import HAS_TRITON, triton
+from apitensor.pallas.arithmetic import Index
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,32 +96,10 @@ def launch(
 def has_large_shared_memory() -> bool:
     """Whether a block may use 160 KB, as on data-centre cards. The others allow 99 KB."""
     try:
-        return not HAS_KERNELS or triton().get_gpu_info().compute_capability in (80, 87, 90, 100, 103, 110)
+        return not HAS_TRITON or triton().get_gpu_info().compute_capability in (80, 87, 90, 100, 103, 110)
     except ValueError:  # no card, so this is the interpreter
         return True
 
 
 def lanes(count: int) -> jax.Array:
     return lax.iota(jnp.int32, count)
-
-
-def all_of(*masks: jax.Array | None) -> jax.Array | None:
-    """The conjunction of the masks; None stands for one that is known to hold."""
-    present = [mask for mask in masks if mask is not None]
-    return functools.reduce(operator.and_, present) if present else None
-
-
-def ceil_div(count: Any, size: int) -> Any:
-    """For counts that are not negative; ``//`` would spend instructions on the sign."""
-    return -(-count // size) if isinstance(count, int) else lax.div(count + (size - 1), jnp.asarray(size, count.dtype))
-
-
-def div_rem(count: jax.Array, size: Index) -> tuple[jax.Array, jax.Array]:
-    """``divmod`` for counts that are not negative."""
-    divisor = jnp.broadcast_to(jnp.asarray(size, count.dtype), count.shape)
-    return lax.div(count, divisor), lax.rem(count, divisor)
-
-
-def block_position(columns: int) -> tuple[jax.Array, jax.Array]:
-    """This block's row and column in a grid of that many columns."""
-    return div_rem(pl.program_id(0), columns)

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from apitensor.pallas.arithmetic import power_of_two_from
+
 VECTOR_BYTES = 16  # the widest access that a thread can make
 
 _MOST_WARPS = 4  # More were no faster on an H200, where nothing is summed.
@@ -21,10 +23,6 @@ def why_not_addressable(arrays: Sequence[Any], members: int) -> str | None:
         if x.dtype.itemsize == 1 and any(2**31 < count * math.prod(x.shape) <= 2**32 for count in (1, members)):
             return "Pallas cannot address an array of 2 to 4 GiB whose elements are single bytes"
     return None
-
-
-def power_of_two_from(count: int) -> int:
-    return 1 << (count - 1).bit_length()
 
 
 def tile_width(columns: int, narrowest: int, widest: int) -> int:

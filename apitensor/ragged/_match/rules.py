@@ -87,10 +87,10 @@ def _match_kernel(
     result: Shape,
     **params: Any,
 ) -> jax.Array:
+    from apitensor.pallas.mosaic import maths
     from apitensor.pallas.ragged import match as kernel
-    from apitensor.pallas.triton import elementwise
 
-    if activation is not None and not elementwise.can_evaluate(activation):
+    if activation is not None and not maths.can_evaluate(activation):
         scores = _match_kernel(x, w, y, *offsets, activation=None, result=unrounded(result), **params)
         return activate(activation, scores, offsets, params["shape"]).astype(result.dtype)
     if kernel.projects_well(x, w, params["shape"], pairs=len(offsets[0]) - 1):

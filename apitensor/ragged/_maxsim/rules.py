@@ -27,15 +27,15 @@ def _shapes(queries: Shape, _: Shape, *offsets: Shape, with_winners: bool, **par
     return [scores, Shape((count, len(queries)), jnp.int32)][: 1 + with_winners]
 
 
-def _kernel(*operands: jax.Array, shape: PairShape, interpret: bool, **params: Any) -> list[jax.Array]:
+def _kernel(*operands: jax.Array, shape: PairShape, **params: Any) -> list[jax.Array]:
     from apitensor.pallas.ragged import maxsim
 
     queries, _, query_offsets, document_offsets = operands
     if not (len(queries) and len(query_offsets) > 1 and len(document_offsets) > 1):  # There is no product to take.
         return xla.all_against_all(*operands, shape=shape, **params)
-    valid, maxima, *winners = maxsim.token_maxima(*operands, interpret=interpret, **params)
+    is_bad, maxima, *winners = maxsim.token_maxima(*operands, **params)
     return [
-        maxsim.sum_by_query(maxima, query_offsets, document_offsets, valid, interpret=interpret),
+        maxsim.sum_by_query(maxima, query_offsets, document_offsets, is_bad),
         *winners,
     ]
 

@@ -27,13 +27,11 @@ from apitensor.ragged._trilinear import why_no_product_kernel
 def _unsupported(
     *operands: Shape, shape: PairShape, ks: tuple[int, ...], activation: Any = None, precision: Any = None, **_: Any
 ) -> str | None:
-    from apitensor.pallas.triton import elementwise
+    from apitensor.pallas.mosaic import maths
 
     if shape.ranks(ks) > MOST_RANKS_IN_KERNEL:
         return f"the kernel takes k up to {MOST_RANKS_IN_KERNEL}, not {ks[-1]}"
-    if len(operands) > 4:
-        return "the activation uses arrays besides its argument"
-    if activation is not None and not elementwise.can_evaluate(activation):
+    if activation is not None and not maths.can_evaluate(activation):
         return f"the kernel cannot lower the activation {activation.name}"
     return why_no_product_kernel(*operands, precision=precision)
 

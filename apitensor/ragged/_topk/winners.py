@@ -15,7 +15,7 @@ from apitensor._array.dtypes import working_dtype
 from apitensor._primitive.definition import Shape
 from apitensor.pallas.ragged.pairs import PairShape
 from apitensor.ragged._offsets import missing_unless, pairs_hold, take_rows
-from apitensor.ragged._trilinear import TrilinearForm
+from apitensor.ragged._trilinear import TrilinearForm, why_no_product_kernel
 
 MOST_RANKS_IN_KERNEL = 16  # Each rank takes registers, and code of its own.
 _GATHERED_AT_ONCE = 2**20  # elements, which bounds the XLA path's temporary memory
@@ -73,16 +73,16 @@ def _y_gradient_xla(weights: jax.Array, rows: jax.Array, winners: jax.Array, *, 
     return _in_chunks(add, total, rows.shape[1], winners, weights)[0] if total.size else total
 
 
-def _row_gradient_kernel(*operands: jax.Array, result: Shape, interpret: bool, **_: Any) -> jax.Array:
+def _row_gradient_kernel(*operands: jax.Array, result: Shape, **_: Any) -> jax.Array:
     from apitensor.pallas.ragged import winners
 
-    return winners.row_gradient(*operands, dtype=result.dtype, interpret=interpret)
+    return winners.row_gradient(*operands, dtype=result.dtype)
 
 
-def _too_many_ranks(weights: Shape, *_: Shape, all_against_all: bool, **params: Any) -> str | None:
+def _why_no_y_gradient(weights: Shape, *others: Shape, all_against_all: bool, **params: Any) -> str | None:
     if all_against_all or len(weights) <= MOST_RANKS_IN_KERNEL:
-        return None
-    return f"the kernel compiles slowly for k above {MOST_RANKS_IN_KERNEL}"
+        return why_no_product_kernel(weights, *others, **params)
+    return f"the kernel takes k up to {MOST_RANKS_IN_KERNEL}"
 
 
 def _y_gradient_kernel(*operands: jax.Array, **params: Any) -> Any:
@@ -104,5 +104,5 @@ _form.define(
     "gr->y",
     xla=_nan_for_bad_offsets(_y_gradient_xla),
     kernel=_y_gradient_kernel,
-    slower=_too_many_ranks,
+    unsupported=_why_no_y_gradient,
 )

@@ -1,10 +1,10 @@
 """A caller's elementwise function inside a kernel, with the results that XLA would give.
 
-The function's operations are replayed on whole tiles. Those that Triton lacks, or gives another meaning, are rewritten.
+The function's operations are replayed on whole tiles. What a back end lacks, or means otherwise, is rewritten.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import jax
@@ -16,7 +16,9 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal
 from apitensor._array.dtypes import HALF, KINDS, bool_, float32, working_dtype
 from apitensor._array.extremes import apitensor_keep_nan
 from apitensor._formula.scalar_function import APPROXIMATE_SCOPE, ScalarFunction, called_jaxpr, equations, types_in
-from apitensor.pallas.triton import instructions, sines
+
+# A back end's (equation, operands, whether it may approximate) -> result
+Apply = Callable[[JaxprEqn, list[jax.Array], bool], jax.Array]
 
 DTYPES = frozenset((bool_, *KINDS["integral"], *KINDS["real floating"]))
 
@@ -107,11 +109,7 @@ _OTHERS = frozenset(
 _EXACT_IN_16_BITS = frozenset({"bitcast_convert_type", "convert_element_type", "select_n", *_UNCHANGING})
 
 
-def can_evaluate(function: ScalarFunction) -> bool:
-    return why_not_in_kernel(function) is None
-
-
-def why_not_in_kernel(function: ScalarFunction, *arrays: Any) -> str | None:
+def why_not_in_kernel(function: ScalarFunction, *arrays: Any, also: Container[str] = ()) -> str | None:
     """What keeps the function, or one of the arrays that it reads or writes, out of a kernel."""
     for x in arrays:
         if x.dtype not in DTYPES:
@@ -119,40 +117,32 @@ def why_not_in_kernel(function: ScalarFunction, *arrays: Any) -> str | None:
     if any(x.aval.shape for x in function.jaxpr.constvars):  # type: ignore[attr-defined]
         return f"{function.name} captures an array that is no scalar"
     for equation in equations(function.jaxpr):
-        if not _is_known(equation):
+        if not _is_known(equation, also):
             return f"{function.name} uses {equation.primitive.name}, which the kernel cannot lower"
     return None
 
 
-def _is_known(equation: JaxprEqn) -> bool:
+def _is_known(equation: JaxprEqn, also: Container[str]) -> bool:
     name, types = equation.primitive.name, types_in(equation)
     if any(x.shape or x.dtype not in DTYPES for x in types):
         return False
     if name == "select_n":
         return types[0].dtype == bool_ and len(equation.invars) == 3
-    return name in _OTHERS or name in _REWRITTEN
+    return name in _OTHERS or name in _REWRITTEN or name in also
 
 
-def evaluate(function: ScalarFunction, *tiles: jax.Array, interpret: bool = True) -> jax.Array:
-    """``function(*tiles)``, for a function that `why_not_in_kernel` has nothing against.
-
-    The default is right both in the interpreter and on a GPU; ``interpret=False`` allows the GPU's own instructions.
-    """
-    return evaluate_all(function, tiles, interpret=interpret)[0]
-
-
-def evaluate_all(function: ScalarFunction, tiles: Sequence[jax.Array], *, interpret: bool) -> list[jax.Array]:
-    """Like `evaluate`, for a function with any number of results."""
+def evaluate_all(function: ScalarFunction, tiles: Sequence[jax.Array], apply: Apply) -> list[jax.Array]:
+    """The results of a function that `why_not_in_kernel` has nothing against."""
     jaxpr = function.jaxpr
     shape = jnp.broadcast_shapes(*(tile.shape for tile in tiles))
     with function.at_full_width():
         variables: Any = (*jaxpr.constvars, *jaxpr.invars)
         arguments = [jnp.broadcast_to(convert(x, v.aval.dtype), shape) for x, v in zip(tiles, variables, strict=True)]
-        return _replay(jaxpr, arguments, shape, interpret, approximate=False)
+        return replay(jaxpr, arguments, shape, apply, approximate=False)
 
 
-def _replay(
-    jaxpr: Jaxpr, arguments: Sequence[jax.Array], shape: tuple[int, ...], interpret: bool, approximate: bool
+def replay(
+    jaxpr: Jaxpr, arguments: Sequence[jax.Array], shape: tuple[int, ...], apply: Apply, approximate: bool
 ) -> list[jax.Array]:
     values = dict(zip((*jaxpr.constvars, *jaxpr.invars), arguments, strict=True))
 
@@ -165,28 +155,18 @@ def _replay(
             results = operands[:1]
         elif (body := called_jaxpr(equation)) is not None:
             in_scope = approximate or equation.params.get("name") == APPROXIMATE_SCOPE
-            results = _replay(body, operands, shape, interpret, in_scope)
+            results = replay(body, operands, shape, apply, in_scope)
         elif equation.primitive.name in _EXACT_IN_16_BITS:
-            results = [_apply(equation, operands, interpret, approximate)]
+            results = [apply(equation, operands, approximate)]
         else:
             widened = [convert(x, working_dtype(x.dtype)) for x in operands]
-            results = [convert(_apply(equation, widened, interpret, approximate), types_in(equation)[-1].dtype)]
+            results = [convert(apply(equation, widened, approximate), types_in(equation)[-1].dtype)]
         values.update(zip(equation.outvars, results, strict=True))
     return [read(x) for x in jaxpr.outvars]
 
 
-def _apply(equation: JaxprEqn, operands: list[jax.Array], interpret: bool, approximate: bool) -> jax.Array:
+def apply_plainly(equation: JaxprEqn, operands: list[jax.Array]) -> jax.Array:
     name, params = equation.primitive.name, equation.params
-    if operands[0].dtype == float32:
-        if approximate and (formula := instructions.approximate_formula(name, len(operands))) is not None:
-            return _replay(formula, operands, operands[0].shape, interpret, approximate)[0]
-        if approximate and name in sines.PHASES and not interpret:
-            return sines.sine(operands[0], sines.PHASES[name])
-        instruction = instructions.EXACT.get(name) or (
-            approximate and instructions.approximate_instruction(name, params)
-        )
-        if instruction and not interpret:
-            return instructions.emit(instruction, *operands)
     if name in _REWRITTEN:
         return _REWRITTEN[name](*operands, **params)
     return equation.primitive.bind(*operands, **params)

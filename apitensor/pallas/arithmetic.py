@@ -1,0 +1,44 @@
+"""Counting in kernels. Counts are never negative, so no instruction is spent on a sign."""
+
+import functools
+import operator
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+Index = jax.Array | int
+
+
+def all_of(*masks: jax.Array | None) -> jax.Array | None:
+    """The conjunction of the masks; None stands for one that is known to hold."""
+    present = [mask for mask in masks if mask is not None]
+    return functools.reduce(operator.and_, present) if present else None
+
+
+def power_of_two_from(count: int) -> int:
+    return 1 << max(count - 1, 0).bit_length()
+
+
+def quotient(count: Any, size: Index) -> Any:
+    if not isinstance(size, int):
+        return lax.div(count + 0 * size, size + 0 * count)
+    if isinstance(count, int):
+        return count // size
+    if size == power_of_two_from(size):
+        return count >> (size.bit_length() - 1)
+    return lax.div(count, np.asarray(size, count.dtype))
+
+
+def ceil_div(count: Any, size: Index) -> Any:
+    return quotient(count + (size - 1), size)
+
+
+def div_rem(count: Any, size: Index) -> tuple[Any, Any]:
+    whole = quotient(count, size)
+    return whole, count & (size - 1) if isinstance(size, int) and size.bit_count() == 1 else count - whole * size
+
+
+def round_up(count: int, size: int) -> int:
+    return ceil_div(count, size) * size

@@ -1,0 +1,159 @@
+"""Launching a kernel. Mapped axes become part of the grid, so any nest of ``vmap`` is one launch."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from apitensor.pallas.arithmetic import Index, div_rem, round_up
+from apitensor.pallas.mosaic.assembly import Shape, address_of
+from apitensor.pallas.mosaic.cards import card, interpreting
+from apitensor.pallas.mosaic.emulation import EmulatedBuffer, emulate
+from apitensor.pallas.mosaic.memory import Arrivals, Buffer, CardBuffer, Shared
+from apitensor.pallas.mosaic.registers import VECTOR_BYTES
+
+_Scratch = TypeVar("_Scratch")
+
+_SHARED_ALIGNMENT = 1024  # Mosaic's, for each array
+_MOST_BLOCKS = 2**31 - 1
+
+
+def _blocks_on_a_core(scratch: Any) -> int:
+    """As far as shared memory goes. One more page is left for barriers or a schedule."""
+    sizes = (round_up(x.nbytes, _SHARED_ALIGNMENT) for x in jax.tree.leaves(scratch) if isinstance(x, Shared))
+    return card().blocks_on_a_core(sum(sizes) + _SHARED_ALIGNMENT)
+
+
+def first_that_fits(options: Iterable[_Scratch], together: int = 2) -> _Scratch:
+    """The first scratch memory with which ``together`` blocks share a multiprocessor, or else as many as can."""
+    return max(options, key=lambda scratch: min(together, _blocks_on_a_core(scratch)))
+
+
+def resident_blocks(scratch: Any, most_on_a_core: int) -> int:
+    """The size of a persistent grid, for a kernel whose registers allow ``most_on_a_core`` blocks."""
+    return card().cores * min(most_on_a_core, _blocks_on_a_core(scratch))
+
+
+def launch(
+    name: str, kernel: Callable[..., None], operands: Sequence[Any], results: Any, *, blocks: int, scratch: Any = ()
+) -> Any:
+    """Run ``kernel(block, *operands, *results, *scratch)`` on `Buffer`s in each of ``blocks`` blocks.
+
+    ``results`` is a shape or a list of them. Operands are pytrees of arrays; scratch, of `Shared` and `Arrivals`.
+    """
+    # An empty array has no address. Whatever a kernel does with its stand-in is masked off.
+    operands = jax.tree.map(lambda x: x if x.size else jnp.zeros([n or 1 for n in x.shape], x.dtype), tuple(operands))
+    arrays, shapes = jax.tree.leaves(operands), jax.tree.leaves(results)
+
+    def body(block: jax.Array, buffers: Sequence[Buffer], shared: Sequence[Any]) -> None:
+        given = jax.tree.unflatten(jax.tree.structure(operands), buffers[: len(arrays)])
+        kernel(block, *given, *buffers[len(arrays) :], *jax.tree.unflatten(jax.tree.structure(scratch), shared))
+
+    members = [Shape(x.shape, x.dtype) for x in (*arrays, *shapes)]
+    outputs = _Launch(name, body, members, jax.tree.leaves(scratch), blocks).mappable()(*arrays)
+    return jax.tree.unflatten(jax.tree.structure(results), outputs)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Launch:
+    name: str
+    body: Callable[..., None]
+    members: Sequence[Shape]  # the operands and then the results, as one member of the vmaps sees them
+    requests: Sequence[Shared | Arrivals]
+    blocks: int  # for each member
+    levels: tuple[tuple[int, Sequence[bool]], ...] = ()  # each vmap's size, and which arrays have its axis
+
+    def mappable(self) -> Callable[..., list[jax.Array]]:
+        call = jax.custom_batching.custom_vmap(lambda *operands: self._run(operands))
+
+        @call.def_vmap
+        def _(size: int, is_mapped: Sequence[bool], *operands: jax.Array) -> tuple[list[jax.Array], list[bool]]:
+            results = [True] * (len(self.members) - len(operands))
+            mapped = dataclasses.replace(self, levels=((size, [*is_mapped, *results]), *self.levels))
+            return mapped.mappable()(*operands), results
+
+        return call
+
+    def _run(self, operands: Sequence[jax.Array]) -> list[jax.Array]:
+        sizes = tuple(size for size, _ in self.levels)
+        grid = math.prod(sizes) * self.blocks
+        if grid > _MOST_BLOCKS:
+            raise ValueError(
+                f"{self.name}: a vmap of shape {sizes} needs {grid:,} blocks; the most is {_MOST_BLOCKS:,}"
+            )
+        operands = [x.reshape(-1, *member.shape) for x, member in zip(operands, self.members, strict=False)]
+        results = [Shape((math.prod(sizes), *x.shape), x.dtype) for x in self.members[len(operands) :]]
+        outputs = (self._in_interpreter if interpreting() else self._on_card)(operands, results, grid)
+        return [x.reshape(sizes + x.shape[1:]) for x in outputs]
+
+    def _locate(self, number: jax.Array) -> tuple[jax.Array, list[tuple[Shape, int, Index]]]:
+        """A block's number within its member; and each array's member: its shape, its alignment, and which it is."""
+        rest, block = div_rem(number, self.blocks) if self.levels else (0, number)
+        taken: list[Index] = [0] * len(self.members)
+        counts = [1] * len(self.members)
+        for size, is_mapped in reversed(self.levels):
+            rest, position = div_rem(rest, size)
+            for array in itertools.compress(range(len(taken)), is_mapped):
+                taken[array] += position * counts[array]
+                counts[array] *= size
+        steps = (x.size * x.dtype.itemsize * (count > 1) for x, count in zip(self.members, counts, strict=True))
+        return block, list(zip(self.members, (math.gcd(VECTOR_BYTES, step) for step in steps), taken, strict=True))
+
+    def _in_interpreter(self, operands: Sequence[jax.Array], results: Sequence[Shape], grid: int) -> list[jax.Array]:
+        def block(number: jax.Array, marks: Any, refs: Sequence[Any], scratch: Sequence[Any]) -> None:
+            def buffer(ref: Any, x: Shape, alignment: int = VECTOR_BYTES, member: Index = 0) -> Buffer:
+                return EmulatedBuffer(x.shape, x.dtype, alignment, ref, member, marks)
+
+            (number, members), free = self._locate(number), iter(scratch)
+            shared = [buffer(next(free), _as_seen(x)) if isinstance(x, Shared) else x for x in self.requests]
+            self.body(number, [buffer(ref, *member) for ref, member in zip(refs, members, strict=True)], shared)
+
+        return emulate(self.name, block, operands, results, [x for x in self.requests if isinstance(x, Shared)], grid)
+
+    def _on_card(self, operands: Sequence[jax.Array], results: Sequence[Shape], grid: int) -> list[jax.Array]:
+        def block(*refs: Any) -> None:
+            number, members = self._locate(lax.axis_index("block"))
+            buffers = [_in_global_memory(refs[i], i >= len(operands), *member) for i, member in enumerate(members)]
+            self.body(number, buffers, list(map(_in_shared_memory, refs[len(members) :], self.requests)))
+
+        scratch = [
+            plgpu.SMEM(x.shape, x.dtype, transforms=_transforms(x))
+            if isinstance(x, Shared)
+            else plgpu.Barrier(num_arrivals=x.copies, num_barriers=x.count)
+            for x in self.requests
+        ]
+        # Under these semantics Mosaic takes the layouts as they are given, and adds no barrier of its own.
+        params = plgpu.CompilerParams(
+            lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True, reduction_scratch_bytes=0
+        )
+        mesh: dict[str, Any] = {"grid": (grid,), "grid_names": ("block",), "kernel_name": f"apitensor_{self.name}"}
+        return plgpu.kernel(block, out_type=results, scratch_types=scratch, compiler_params=params, **mesh)(*operands)
+
+
+def _in_global_memory(ref: Any, written: bool, x: Shape, alignment: int, member: Index) -> Buffer:
+    with jax.enable_x64(True):
+        start = address_of(ref, shared=False, written=written)
+        start += jnp.asarray(member).astype(jnp.int64) * (x.size * x.dtype.itemsize)
+    return CardBuffer(x.shape, x.dtype, alignment, start, "global" if written else "global.nc", ref, member)
+
+
+def _in_shared_memory(ref: Any, request: Shared | Arrivals) -> Any:
+    if isinstance(request, Arrivals):
+        return ref
+    start, x = address_of(ref, shared=True, written=True, transforms=_transforms(request)), _as_seen(request)
+    return CardBuffer(x.shape, x.dtype, VECTOR_BYTES, start, "shared", ref)
+
+
+def _as_seen(request: Shared) -> Shape:
+    """A swizzled array is flat to a kernel."""
+    return Shape((math.prod(request.shape),) if request.swizzled else request.shape, request.dtype)
+
+
+def _transforms(request: Shared) -> tuple[Any, ...]:
+    return (plgpu.SwizzleTransform(128),) if request.swizzled else ()  # type: ignore[abstract]

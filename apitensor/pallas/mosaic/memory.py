@@ -1,0 +1,172 @@
+"""The one way that kernels touch memory: masked loads, stores and asynchronous copies at any position."""
+
+import abc
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from apitensor.pallas.arithmetic import Index
+from apitensor.pallas.mosaic.assembly import Shape, assemble, braced, held
+from apitensor.pallas.mosaic.cards import card, interpreting
+from apitensor.pallas.mosaic.registers import VECTOR_BYTES
+
+
+@dataclasses.dataclass(frozen=True)
+class Shared:
+    """Asks `launch` for an array in shared memory. A ``swizzled`` one has rows of 128 bytes, which TMA can fill."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    swizzled: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * jnp.dtype(self.dtype).itemsize
+
+
+@dataclasses.dataclass(frozen=True)
+class Arrivals:
+    """Asks `launch` for ``count`` barriers, each of which waits for that many copies by TMA."""
+
+    count: int
+    copies: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Buffer(abc.ABC):
+    """An array in global or shared memory, addressed by one integer or array of them for each axis.
+
+    An access of a ``length`` above 1 moves that many neighbours from an address that is a multiple of their size. For
+    lanes the index names the first of them. For a fragment, whose length may be 2, it names both.
+    """
+
+    shape: tuple[int, ...]
+    dtype: jnp.dtype
+    alignment: int  # of its first element, in bytes
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def longest(self, *steps: int) -> int:
+        """The greatest ``length`` for positions that are sums of multiples of ``steps``."""
+        return math.gcd(min(self.alignment, VECTOR_BYTES) // self.dtype.itemsize, *steps)
+
+    def load(self, *index: Index, mask: jax.Array | None = None, length: int = 1) -> jax.Array:
+        """0 where the mask is false."""
+        return self._load(index, mask, Shape(_shape_of(index, mask, length), self.dtype), length)
+
+    def store(self, *index: Index, value: Any, mask: jax.Array | None = None, length: int = 1) -> None:
+        value = jnp.broadcast_to(jnp.asarray(value).astype(self.dtype), _shape_of(index, mask, length))
+        self._store(index, mask, value, length)
+
+    def copy(
+        self, at: jax.Array, source: "Buffer", *index: Index, count: jax.Array, length: int, mask: Any = None
+    ) -> None:
+        """Start to fill lanes of this flat shared array with ``count`` elements each, 0 to ``length``, and then zeros.
+
+        They are there after `end_copies` and `await_copies`.
+        """
+        if length * self.dtype.itemsize < 4:  # Nothing so short can be copied asynchronously.
+            self.store(at, value=source.load(*index, mask=count > 0, length=length), mask=mask, length=length)
+        else:
+            self._copy(at, mask, source, index, count, length)
+
+    @abc.abstractmethod
+    def _load(self, index: Sequence[Index], mask: jax.Array | None, result: Shape, length: int) -> jax.Array: ...
+
+    @abc.abstractmethod
+    def _store(self, index: Sequence[Index], mask: jax.Array | None, value: jax.Array, length: int) -> None: ...
+
+    @abc.abstractmethod
+    def _copy(self, at: Any, mask: Any, source: Any, index: Sequence[Index], count: Any, length: int) -> None: ...
+
+
+def _shape_of(index: Sequence[Index], mask: jax.Array | None, length: int) -> tuple[int, ...]:
+    shape = jnp.broadcast_shapes(*map(jnp.shape, index), () if mask is None else mask.shape)
+    return (*shape[:2], length) if len(shape) == 3 else shape
+
+
+@dataclasses.dataclass(frozen=True)
+class CardBuffer(Buffer):
+    start: jax.Array  # its address
+    space: str  # as a load names it: "shared", "global", or "global.nc" if no block writes to it
+    ref: Any  # Pallas's own, for TMA, with a first axis for the members of a vmap if it is in global memory
+    member: Index = 0
+
+    def address(self, *index: Index) -> jax.Array:
+        address = self.start
+        with jax.enable_x64(True):
+            for axis in sorted(range(len(index)), key=lambda axis: jnp.ndim(index[axis])):  # scalars first
+                stride = math.prod(self.shape[axis + 1 :]) * self.dtype.itemsize
+                address += jnp.asarray(index[axis]).astype(address.dtype) * stride
+        return address
+
+    def _load(self, index: Sequence[Index], mask: jax.Array | None, result: Shape, length: int) -> jax.Array:
+        def text(words: list[str], address: list[str], mask: Sequence[str] = ()) -> str:
+            bits = max(16, 8 * length * self.dtype.itemsize // len(words))
+            zeros = "".join(f"mov.b{bits} {word}, 0; " for word in words if mask)
+            return zeros + self._accesses("ld.{} {}, {};", words, address[0], mask, length)
+
+        operands = [self.address(*index), *([] if mask is None else [mask])]
+        return assemble(text, operands, [result], times=held(result.shape) // length)[0]
+
+    def _store(self, index: Sequence[Index], mask: jax.Array | None, value: jax.Array, length: int) -> None:
+        def text(words: list[str], address: list[str], mask: Sequence[str] = ()) -> str:
+            return self._accesses("st.{0} {2}, {1};", words, address[0], mask, length)
+
+        operands = [value, self.address(*index), *([] if mask is None else [mask])]
+        assemble(text, operands, times=held(value.shape) // length)
+
+    def _copy(self, at: Any, mask: Any, source: Any, index: Sequence[Index], count: Any, length: int) -> None:
+        size = length * self.dtype.itemsize
+        instruction = f"cp.async.{'cg' if size == VECTOR_BYTES else 'ca'}.shared.global"
+
+        def text(to: list[str], address: list[str], filled: list[str], mask: Sequence[str] = ()) -> str:
+            return f"{_guard(mask)}{instruction} [{to[0]}], [{address[0]}], {size}, {filled[0]};"
+
+        operands = [self.address(at), source.address(*index), count * self.dtype.itemsize]
+        assemble(text, operands if mask is None else [*operands, mask], times=len(at))
+
+    def _accesses(self, form: str, words: Sequence[str], address: str, mask: Sequence[str], length: int) -> str:
+        """``form`` takes the kind of access, the registers and the address. A long vector takes several."""
+        size = length * self.dtype.itemsize // len(words)
+        count = min(len(words), VECTOR_BYTES // size)
+        kind = f"{self.space}{f'.v{count}' * (count > 1)}.b{8 * size}"
+        return " ".join(
+            _guard(mask) + form.format(kind, braced(words[first : first + count]), f"[{address}+{first * size}]")
+            for first in range(0, len(words), count)
+        )
+
+
+def _guard(mask: Sequence[str]) -> str:
+    return f"@{mask[0]} " if mask else ""
+
+
+def _order(instructions: str) -> None:
+    if not interpreting():  # The interpreter does everything at once, for all threads.
+        assemble(lambda: instructions)
+
+
+def synchronise() -> None:
+    """Wait until every thread of the block is here."""
+    _order("bar.sync 0;")
+
+
+def synchronise_warp() -> None:
+    _order("bar.warp.sync -1;")
+
+
+def end_copies() -> None:
+    """Close a group of copies."""
+    _order("cp.async.commit_group;")
+
+
+def await_copies(later_groups: int) -> None:
+    """Wait for the whole block's groups of copies, but for the latest ones."""
+    # wgmma reads shared memory by another route than the copies write it.
+    _order(f"cp.async.wait_group {later_groups};" + " fence.proxy.async.shared::cta;" * card().is_hopper)
+    synchronise()

@@ -1,0 +1,183 @@
+"""The product of two tiles, summed in float32: by wgmma on Hopper, by mma elsewhere, or exactly if asked."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from apitensor.pallas.arithmetic import div_rem
+from apitensor.pallas.mosaic.assembly import Shape, assemble, braced, held
+from apitensor.pallas.mosaic.cards import card, interpreting
+from apitensor.pallas.mosaic.registers import (
+    FRAGMENT_ROWS,
+    STRIP,
+    VECTOR_BYTES,
+    WARP,
+    across_rows,
+    column_numbers,
+    cut,
+    full,
+    in_every_row,
+    lanes,
+    row_numbers,
+    where,
+)
+from apitensor.pallas.mosaic.tiles import STRIP_BYTES, Tile
+
+_TYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "tf32"}
+_STEP_BYTES = 32  # of the summed axis, for one instruction
+_GROUP_BYTES = 8 * STRIP_BYTES
+# A descriptor gives the address, the distances to the next eight rows along either axis, and the swizzle.
+_DESCRIPTOR_LOW, _DESCRIPTOR_HIGH = _GROUP_BYTES >> 4 << 16, _GROUP_BYTES >> 4 | 1 << 30
+
+
+def product(left: Any, right: Tile, total: jax.Array | None = None, *, precision: Any = None) -> jax.Array:
+    """``total + left @ right``, as a fragment. ``left`` is a `Tile`, or a fragment that is rounded to right's dtype.
+
+    A ``right`` that is not transposed has whole strips. A float32 fragment takes no other.
+    """
+    left = left if isinstance(left, Tile) else left.astype(right.dtype)
+    is_single = right.dtype == jnp.float32
+    if interpreting():
+        operands = (x.read() if isinstance(x, Tile) else x for x in (left, right))
+        result = jnp.matmul(*(x.astype(jnp.float32) for x in operands), precision="highest")
+    elif is_single and lax.Precision.HIGHEST in (precision or ()):
+        result = _exactly(left, right)
+    elif card().is_hopper and (right.is_transposed or not is_single):  # wgmma transposes only 16-bit elements.
+        return _by_wgmma(left, right, total)
+    else:
+        must_read = isinstance(left, Tile) and (left.is_transposed or (is_single and not right.is_transposed))
+        return _by_mma(left.read() if must_read else left, right, total)
+    return result if total is None else total + result
+
+
+def _exactly(left: Any, right: Tile) -> jax.Array:
+    rows, columns = left.shape[0], right.shape[1]
+
+    def add(factors: jax.Array, k: jax.Array, total: jax.Array) -> jax.Array:
+        row = right.tiles.memory.load(right.position(k, column_numbers((columns,))))
+        return total + jnp.concatenate([factors] * (columns // STRIP), axis=1) * in_every_row(row, rows)
+
+    def add_from_tile(k: jax.Array, total: jax.Array) -> jax.Array:
+        return add(left.tiles.memory.load(left.position(row_numbers((rows, STRIP)), k)), k, total)
+
+    def add_from_fragment(k: jax.Array, total: jax.Array) -> jax.Array:
+        number, within = div_rem(k, STRIP)
+        strip, *others = cut(left, STRIP)
+        for index, other in enumerate(others, 1):
+            strip = jnp.where(number == index, other, strip)
+        return add(across_rows(jnp.sum, where(column_numbers(strip.shape) == within, strip, 0)), k, total)
+
+    step = add_from_tile if isinstance(left, Tile) else add_from_fragment
+    return lax.fori_loop(0, left.shape[1], step, full((rows, columns), 0, jnp.float32))
+
+
+def _offset(tile: Tile, row: int, column: int) -> int:
+    """In bytes and before the swizzle, from the start of the tile."""
+    row, column = (column, row) if tile.is_transposed else (row, column)
+    strip, within = divmod(column * tile.dtype.itemsize, STRIP_BYTES)
+    return (strip * tile.tiles.rows + row) * STRIP_BYTES + within
+
+
+def _part(registers: Sequence[str], shape: tuple[int, ...], top: int, left: int, width: int) -> Sequence[str]:
+    """Those of a fragment's registers that hold 64 rows from ``top``, and ``width`` columns from ``left``."""
+    per_strip = len(registers) * 4 // held(shape)
+    first = (top // FRAGMENT_ROWS * shape[1] + left) // STRIP * per_strip
+    return registers[first : first + width // STRIP * per_strip]
+
+
+def _starting_from(sums: Sequence[str], total: Sequence[str]) -> Iterator[str]:
+    return (f"mov.b32 {to}, {value};" for to, value in zip(sums, total, strict=False))
+
+
+def _by_wgmma(left: Any, right: Tile, total: jax.Array | None) -> jax.Array:
+    (rows, depth), columns, kind = left.shape, right.shape[1], _TYPES[right.dtype.name]
+    step, width = _STEP_BYTES // right.dtype.itemsize, columns if right.is_transposed else right.tiles.strip
+    in_memory = isinstance(left, Tile)
+    transposes = [left.is_transposed] if in_memory else []
+    options = "" if kind == "tf32" else "".join(f", {flag:d}" for flag in [*transposes, not right.is_transposed])
+    instruction = f"wgmma.mma_async.sync.aligned.m64n{width}k{step}.f32.{kind}.{kind}"
+
+    def descriptor(tile: Tile) -> jax.Array:
+        return (tile.tiles.memory.address(tile.position(0, 0)) >> 4 & 0x3FFF) + _DESCRIPTOR_LOW
+
+    def describe(name: str, start: Sequence[str], offset: int) -> str:
+        return f"add.u32 low, {start[0]}, {offset >> 4}; mov.b64 {name}, {{low, {_DESCRIPTOR_HIGH}}};"
+
+    def text(sums: list[str], lefts: list[str], rights: list[str], total: Sequence[str] = ()) -> str:
+        lines = [".reg .b32 low; .reg .b64 a, b;", *_starting_from(sums, total), "wgmma.fence.sync.aligned;"]
+        for top, first, k in itertools.product(
+            range(0, rows, FRAGMENT_ROWS), range(0, columns, width), range(0, depth, step)
+        ):
+            lines.append(describe("b", rights, _offset(right, k, first)))
+            if in_memory:
+                lines.append(describe("a", lefts, _offset(left, top, k)))
+            factors = "a" if in_memory else braced(_part(lefts, left.shape, top, k, step))
+            into = braced(_part(sums, (rows, columns), top, first, width))
+            lines.append(f"{instruction} {into}, {factors}, b, {bool(k or total):d}, 1, 1{options};")
+        return " ".join([*lines, "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"])
+
+    operands = [descriptor(left) if in_memory else left, descriptor(right), *([] if total is None else [total])]
+    return assemble(text, operands, [Shape((rows, columns), jnp.float32)])[0]
+
+
+def _by_mma(left: Any, right: Tile, total: jax.Array | None) -> jax.Array:
+    """Each warp multiplies its own rows of a fragment, so that the result lies as wgmma leaves it."""
+    (rows, depth), columns, kind = left.shape, right.shape[1], _TYPES[right.dtype.name]
+    step, vector, in_memory = (
+        _STEP_BYTES // right.dtype.itemsize,
+        VECTOR_BYTES // right.dtype.itemsize,
+        isinstance(left, Tile),
+    )
+    tops, by_element = range(0, rows, FRAGMENT_ROWS), kind == "tf32" and not right.is_transposed
+    instruction = f"mma.sync.aligned.m16n8k{step}.row.col.f32.{kind}.{kind}.f32"
+
+    def at(tile: Tile, start: Sequence[str], row: int, column: int) -> tuple[str, str]:
+        whole, within = divmod(_offset(tile, row, column), STRIP_BYTES)
+        return f"xor.b32 at, {start[0]}, {within};", f"[at+{whole * STRIP_BYTES}]"
+
+    def load_matrices(names: Sequence[str], swizzle: str, address: str, option: str = "") -> str:
+        return f"{swizzle} ldmatrix.sync.aligned.m8n8.x4{option}.shared.b16 {braced(names)}, {address};"
+
+    def load_right(even: Sequence[str], odd: Sequence[str], k: int, first: int) -> Iterator[str]:
+        """Sixteen columns."""
+        if not by_element:
+            yield load_matrices(
+                ["b0", "b1", "b2", "b3"], *at(right, even, k, first), ".trans" * (not right.is_transposed)
+            )
+        for i in range(4 * by_element):
+            yield "{} ld.shared.b32 b{i}, {};".format(*at(right, odd if i % 2 else even, k, first + i // 2 * 8), i=i)
+
+    def text(sums: list[str], lefts: list[str], even: list[str], odd: list[str], total: Sequence[str] = ()) -> str:
+        lines = [f".reg .b32 at, a<{4 * len(tops)}>, b<4>;", *_starting_from(sums, total or ["0"] * len(sums))]
+        for k in range(0, depth, step):
+            if in_memory:
+                factors: Any = [[f"a{4 * piece + i}" for i in range(4)] for piece in range(len(tops))]
+                lines += (load_matrices(a, *at(left, lefts, top, k)) for a, top in zip(factors, tops, strict=True))
+            else:
+                # A thread's two neighbours stand for steps 0 and 4 of TF32's sum, and `right` is read to match.
+                order = (0, 2, 1, 3) if by_element else range(4)
+                factors = [[_part(lefts, left.shape, top, k, step)[i] for i in order] for top in tops]
+            for first in range(0, columns, 16):
+                lines += load_right(even, odd, k, first)
+                for (a, top), half in itertools.product(zip(factors, tops, strict=True), (0, 1)):
+                    into = braced(_part(sums, (rows, columns), top, first + 8 * half, 8))
+                    lines.append(f"{instruction} {into}, {braced(a)}, {{b{2 * half}, b{2 * half + 1}}}, {into};")
+        return " ".join(lines)
+
+    warp, lane = div_rem(lanes(), WARP)
+    if by_element:
+        places = [(2 * (lane & 3) + odd, lane >> 2) for odd in (0, 1)]
+    elif right.is_transposed:  # Each lane names a row of one of four 8 × 8 matrices.
+        places = [((lane >> 3 & 1) * vector, (lane >> 4) * 8 + (lane & 7))] * 2
+    else:
+        places = [(lane & 15, (lane >> 4) * vector)] * 2
+    starts = [right.tiles.memory.address(right.position(*place)) for place in places]
+    first = (
+        left.tiles.memory.address(left.position(warp * 16 + (lane & 15), (lane >> 4) * vector)) if in_memory else left
+    )
+    operands = [first, *starts, *([] if total is None else [total])]
+    return assemble(text, operands, [Shape((rows, columns), jnp.float32)])[0]

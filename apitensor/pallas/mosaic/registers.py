@@ -1,0 +1,137 @@
+"""The values of a block, and what its threads exchange without memory.
+
+| shape | is | each thread holds |
+|---|---|---|
+| ``()`` | a scalar | all of it |
+| ``(steps, 128, length)`` | lanes | ``length`` neighbours for each step |
+| ``(rows, columns)`` | a fragment: an operand or result of a product | of every 64 × 8, two neighbours in two rows |
+| ``(columns,)`` | a row of a fragment | the fragment's columns |
+
+Elementwise operations take arrays of one shape, and scalars. A warp holds 16 of every 64 rows of a fragment.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from apitensor.pallas.arithmetic import div_rem
+from apitensor.pallas.mosaic.assembly import (
+    THREADS,
+    Shape,
+    as_registers,
+    assemble,
+    constants,
+    elements,
+    held,
+    inline,
+    laid_out,
+)
+from apitensor.pallas.mosaic.cards import interpreting
+
+WARP = 32
+FRAGMENT_ROWS = 64
+STRIP = 8  # Columns of a fragment that are this far apart lie in one thread.
+VECTOR_BYTES = 16  # the widest access that a thread can make
+
+
+def full(shape: tuple[int, ...], value: Any, dtype: Any) -> jax.Array:
+    array = jnp.full(shape, value, dtype)
+    return array if interpreting() else laid_out(array)
+
+
+def where(condition: jax.Array, chosen: Any, other: Any) -> jax.Array:
+    """`jnp.where`, whose integers Mosaic takes for unsigned if ``chosen`` is a scalar and the condition is not."""
+    dtype = jnp.result_type(chosen, other)
+    return lax.select(condition, full(condition.shape, chosen, dtype), jnp.full(condition.shape, other, dtype))
+
+
+def _thread() -> jax.Array:
+    """A scalar that differs between threads. The mask tells the compiler its range."""
+    return assemble(lambda out: f"mov.u32 {out[0]}, %tid.x;", results=[Shape((), jnp.int32)], pure=True)[0] & (
+        THREADS - 1
+    )
+
+
+def _opaque(x: jax.Array) -> jax.Array:
+    """With its bits hidden, the compiler keeps a sum with a constant as that, and folds it into an instruction."""
+    if interpreting():
+        return x
+    return assemble(
+        lambda to, x: f"mov.b32 {to[0]}, {x[0]};", [x], [Shape(x.shape, x.dtype)], times=held(x.shape), pure=True
+    )[0]
+
+
+def steps_and_threads(steps: int) -> tuple[jax.Array, jax.Array]:
+    """The two coordinates of lanes. The first is known when the kernel compiles."""
+    shape = (steps, THREADS, 1)
+    if interpreting():
+        return lax.broadcasted_iota(jnp.int32, shape, 0), lax.broadcasted_iota(jnp.int32, shape, 1)
+    return constants(range(steps), shape), full(shape, _thread(), jnp.int32)
+
+
+def lanes(count: int = THREADS) -> jax.Array:
+    """0 to ``count``, a multiple of 128."""
+    step, thread = steps_and_threads(count // THREADS)
+    return thread + step * THREADS
+
+
+def lanes_over(rows: int, columns: int) -> tuple[jax.Array, jax.Array]:
+    """The coordinates of a row-major grid, in lanes. ``columns`` divides 128."""
+    step, thread = steps_and_threads(rows * columns // THREADS)
+    row, column = div_rem(thread, columns)
+    return _opaque(row) + step * (THREADS // columns), column
+
+
+def lanes_over_own_rows(columns: int) -> tuple[jax.Array, jax.Array]:
+    """Like `lanes_over` for 64 rows, but each warp takes those that it holds of a fragment."""
+    step, thread = steps_and_threads(FRAGMENT_ROWS * columns // THREADS)
+    warp, lane = div_rem(thread, WARP)
+    row, column = div_rem(lane, columns)
+    rows_on, columns_on = div_rem(step * WARP, columns)
+    return _opaque(warp * 16 + row) + rows_on, column + columns_on
+
+
+def row_numbers(shape: tuple[int, ...]) -> jax.Array:
+    if interpreting():
+        return lax.broadcasted_iota(jnp.int32, shape, 0)
+    warp, lane = div_rem(_thread(), WARP)
+    offsets = [i // (shape[1] // 2) * FRAGMENT_ROWS + i // 2 % 2 * 8 for i in range(held(shape))]
+    return _opaque(warp * 16 + (lane >> 2)) + constants(offsets, shape)
+
+
+def column_numbers(shape: tuple[int, ...]) -> jax.Array:
+    """Of a fragment, or of one row."""
+    if interpreting():
+        return lax.broadcasted_iota(jnp.int32, shape, len(shape) - 1)
+    offsets = [i // (2 * len(shape)) * STRIP % shape[-1] + i % 2 for i in range(held(shape))]
+    return _opaque(2 * (_thread() & 3)) + constants(offsets, shape)
+
+
+def in_every_row(row: jax.Array, rows: int) -> jax.Array:
+    fragment = lax.broadcast_in_dim(row, (rows, len(row)), (1,))
+    return fragment if interpreting() else laid_out(fragment)
+
+
+def across_rows(reduction: Callable[..., jax.Array], fragment: jax.Array, columns: int = STRIP) -> jax.Array:
+    """The sum, maximum or minimum of each row, in each of ``columns`` columns."""
+    result = lax.broadcast_in_dim(reduction(fragment, axis=1), (len(fragment), columns), (0,))
+    return result if interpreting() else laid_out(result)
+
+
+def cut(fragment: jax.Array, columns: int) -> list[jax.Array]:
+    return [fragment[:, start : start + columns] for start in range(0, fragment.shape[1], columns)]
+
+
+def repeated(values: jax.Array, length: int) -> jax.Array:
+    """Lanes of single values as lanes of ``length`` equal neighbours."""
+    result = Shape((*values.shape[:2], length), values.dtype)
+    if interpreting():
+        return jnp.broadcast_to(values, result.shape)
+
+    def repeat(registers: Sequence[Any]) -> list[Any]:
+        return [as_registers([x for x in elements(registers) for _ in range(length)], result.shape)]
+
+    return inline(repeat, [values], [result])[0]

@@ -1,0 +1,52 @@
+"""The product of tiles in each of its forms. Small integers make every one of them exact."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from apitensor.pallas.mosaic.launch import launch
+from apitensor.pallas.mosaic.product import product
+from apitensor.pallas.mosaic.registers import column_numbers, row_numbers
+from apitensor.pallas.mosaic.tiles import Ring, Tiles
+
+pytestmark = pytest.mark.kernels
+
+HIGHEST = (jax.lax.Precision.HIGHEST,) * 2
+FORMS = [("tile", "transposed"), ("tile", "tile"), ("transposed", "tile"), ("fragment", "tile")]
+
+
+def multiply(a, b, left, right, precision):
+    """``a @ b`` twice over, the second time added to the first."""
+
+    def kernel(block, a, b, out, *scratch):
+        def fetch(_, slot):
+            for tiles, source in zip(scratch, (a, b), strict=True):
+                tiles.fetch(slot, source, 0, len(source))
+
+        slot = Ring(1, fetch, scratch).take(0)
+        forms = [
+            {"tile": x[slot], "transposed": x[slot].T}.get(form) for x, form in zip(scratch, (left, right), strict=True)
+        ]
+        factors = scratch[0][slot].read() if left == "fragment" else forms[0], forms[1]
+        total = product(*factors, product(*factors, precision=precision), precision=precision)
+        out.store(row_numbers(out.shape), column_numbers(out.shape), value=total)
+
+    stored = [x.T if form == "transposed" else x for x, form in ((a, left), (b, right))]
+    scratch = [Tiles.of(x, slots=2, rows=len(x), width=x.shape[1], may_overrun=True) for x in stored]
+    result = jax.ShapeDtypeStruct((len(a), b.shape[1]), jnp.float32)
+    return jax.jit(lambda *arrays: launch("test", kernel, arrays, result, blocks=1, scratch=scratch))(*stored)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "precision", "left", "right"),
+    [("float16", None, "fragment", "transposed")]
+    + [(*kind, *form) for kind in [("bfloat16", None), ("float32", None), ("float32", HIGHEST)] for form in FORMS],
+)
+def test_the_product_is_numpys(dtype, precision, left, right):
+    rng = np.random.default_rng(0)
+    a, b = rng.integers(-9, 9, (128, 80)), rng.integers(-9, 9, (80, 128 if dtype != "float32" else 64))
+    if precision:
+        a += 2**13 * rng.integers(2, size=a.shape)  # TF32 would lose the low bits.
+    result = multiply(a.astype(jnp.dtype(dtype)), b.astype(jnp.dtype(dtype)), left, right, precision)
+    np.testing.assert_array_equal(result, 2 * a @ b)
