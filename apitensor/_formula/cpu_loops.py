@@ -81,4 +81,4 @@ def _tuned_for_cpu(function: ScalarFunction) -> ScalarFunction:
     """The function with a faster `exp2`. It must not be differentiated."""
     with function.at_full_width():
         tuned = functools.partial(_results_on_cpu, function)
-        return trace_scalars(tuned, function.argument_dtypes, function.name, (function, "cpu"))[0]
+        return trace_scalars(tuned, function.argument_dtypes, function.name, (function, "cpu"))

@@ -100,14 +100,12 @@ def is_tracing_elementwise() -> bool:
     return _tracing.value
 
 
-def trace_scalars(
-    function: Callable[..., Any], types: Sequence[Any], name: str, identity: Hashable
-) -> tuple[ScalarFunction]:
+def trace_scalars(function: Callable[..., Any], types: Sequence[Any], name: str, identity: Hashable) -> ScalarFunction:
     """Trace an elementwise function that ``identity`` determines. ``types`` holds dtypes or `jax.ShapeDtypeStruct`s."""
     traced = _trace(function, types, ())
     if traced.consts:  # A derivative's rule captured them, so no caller could pass them.
         traced = _trace(jax.jit(jaxpr_as_fun(ClosedJaxpr(traced.jaxpr, jax.device_get(traced.consts)))), types, ())
-    return (ScalarFunction(traced.jaxpr, identity, name),)
+    return ScalarFunction(traced.jaxpr, identity, name)
 
 
 def _identified(function: Callable[..., Any], traced: ClosedJaxpr) -> tuple[ScalarFunction, tuple[jax.Array, ...]]:

@@ -135,7 +135,7 @@ def _tangent_of(function: ScalarFunction, moving: tuple[bool, ...], inexact: tup
     dtypes = function.argument_dtypes
     with function.at_full_width():
         types = [*dtypes, *_chosen(moving, dtypes)]
-        return trace_scalars(tangent, types, function.name, (function, moving, inexact))[0]
+        return trace_scalars(tangent, types, function.name, (function, moving, inexact))
 
 
 @functools.lru_cache(maxsize=_CACHED_FUNCTIONS)
@@ -149,7 +149,7 @@ def _transpose_of(function: ScalarFunction, linear: tuple[bool, ...]) -> ScalarF
         return jax.linear_transpose(lambda *x: function.results(*_merged(linear, x, known)), *shapes)(list(cotangents))
 
     with function.at_full_width():
-        return trace_scalars(transposed, [*known_dtypes, *function.result_dtypes], function.name, (function, linear))[0]
+        return trace_scalars(transposed, [*known_dtypes, *function.result_dtypes], function.name, (function, linear))
 
 
 def _jvp(operands: Sequence[jax.Array], tangents: Sequence[Any], *, function: ScalarFunction, fusion: Fusion) -> Any:
@@ -219,7 +219,7 @@ def of_captured_too(function: ScalarFunction, fast: bool = False) -> ScalarFunct
     dtypes = [*(x.aval.dtype for x in captured), *function.argument_dtypes]
     formula = approximately(function.results) if fast else function.results
     with function.at_full_width():
-        return trace_scalars(formula, dtypes, function.name, (function, fast))[0]
+        return trace_scalars(formula, dtypes, function.name, (function, fast))
 
 
 def evaluate(function: ScalarFunction, *arguments: jax.Array) -> jax.Array:
