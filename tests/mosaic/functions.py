@@ -43,7 +43,7 @@ FUNCTIONS = {
 
 def in_a_kernel(x):
     """Each of the functions on 128 values, a row for each."""
-    traced = trace_scalars(lambda x: [f(x) for f in FUNCTIONS.values()], [jnp.float32], "all", "all")[0]
+    traced = trace_scalars(lambda x: [f(x) for f in FUNCTIONS.values()], [jnp.float32], "all", "all")
     assert maths.can_evaluate(traced)
 
     def kernel(block, x, out):
