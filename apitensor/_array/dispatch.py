@@ -12,6 +12,7 @@ from apitensor._array.array import Array, wrap
 from apitensor._array.boundary import ArrayLike
 from apitensor._array.dtypes import NARROW, SCALAR_RANKS, WIDE, DType, Scalar, common_dtype, rank_of, scalar_as
 from apitensor._array.execution import Formula, call_wide, compiled, name_of
+from apitensor._array.integer_parts import is_rounded_by
 
 Operand: TypeAlias = ArrayLike | Scalar
 
@@ -164,23 +165,25 @@ def with_constants(program: Formula, x: Any, *constants: Any) -> Any:
 
 @functools.cache
 def _mixed(formula: Formula, first: DType, second: DType, x64: bool) -> Formula | None:
-    """The program for operands of two dtypes, unless it needs 64 bits that the flag denies."""
+    """The program for operands of two dtypes, unless it rounds integers or needs 64 bits that the flag denies."""
     dtype = common_dtype(first, second)
+    if is_rounded_by(first, dtype) or is_rounded_by(second, dtype):
+        return None
     return compiled(_converting(formula), dtype=dtype) if x64 or WIDE.isdisjoint((first, second, dtype)) else None
 
 
-def binary(formula: Formula, x1: Any, x2: Any) -> Any:
-    """`apply_promoted` for two operands and one result."""
+def binary(formula: Formula, x1: Any, x2: Any, otherwise: Formula = apply_promoted) -> Any:
+    """`apply_promoted` for two operands and one result. Operands that need more thought go to `otherwise`."""
     x, other = (x1, x2) if type(x1) is Array else (x2, x1)
     if type(x) is not Array or ((dtype := x._value.dtype) in WIDE and not _x64.value):
-        return apply_promoted(formula, x1, x2)
+        return otherwise(formula, x1, x2)
     value = x._value
     if type(other) is Array:
         second = other._value
         if second.dtype is dtype:
             result = compiled(formula)(value, second)
         elif value.weak_type or second.weak_type or not (program := _mixed(formula, dtype, second.dtype, _x64.value)):
-            return apply_promoted(formula, x1, x2)
+            return otherwise(formula, x1, x2)
         else:
             result = program(value, second)
         if other._owned:
@@ -189,7 +192,7 @@ def binary(formula: Formula, x1: Any, x2: Any) -> Any:
         number = scalar_as(name_of(formula), other, dtype)
         result = compiled(formula)(value, number) if x is x1 else compiled(formula)(number, value)
     else:
-        return apply_promoted(formula, x1, x2)
+        return otherwise(formula, x1, x2)
     if x._owned:
         x._was_read(result)
     return wrap(result)

@@ -3,6 +3,8 @@
 XLA cannot raise while it runs, so a singular or indefinite matrix gives infinities or NaN.
 """
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -15,6 +17,10 @@ from apitensor._array.dispatch import Operand, apply, apply_promoted, as_operand
 from apitensor._array.dtypes import REAL, DType, floating_dtype, index_dtype, rank_of, working_dtype
 from apitensor._array.execution import Formula, name_of
 from apitensor._standard.precision import rounded_once
+from apitensor._standard.scaling import is_too_small, mended, times_power_of_two, with_rows_in_range
+
+# JAX takes the determinants of these sizes from products of elements, and the others from logarithms.
+_MULTIPLIED_OUT = (2, 3)
 
 
 class EigResult(NamedTuple):
@@ -57,22 +63,71 @@ def on_matrices(formula: Callable[..., Any], *, square: bool = False) -> Formula
     return rounded_once(checked)
 
 
-_cholesky = on_matrices(jnp.linalg.cholesky, square=True)
-_det = on_matrices(jnp.linalg.det, square=True)
-_eig = on_matrices(jnp.linalg.eig, square=True)
-_eigh = on_matrices(jnp.linalg.eigh, square=True)
-_eigvals = on_matrices(jnp.linalg.eigvals, square=True)
-_eigvalsh = on_matrices(jnp.linalg.eigvalsh, square=True)
-_inv = on_matrices(jnp.linalg.inv, square=True)
+_on_square_matrices = functools.partial(on_matrices, square=True)
+
+
+@jax.custom_jvp
+def _hermitian(x: jax.Array) -> jax.Array:
+    """The matrix that the lower triangle of `x` stands for."""
+    return jnp.where(jnp.tri(x.shape[-1], dtype=bool), x, x.mT.conj())
+
+
+# Both triangles share the gradient, so that a step along it keeps a matrix Hermitian.
+_hermitian.defjvps(lambda dx, result, x: (dx + dx.mT.conj()) / 2)
+
+
+@_on_square_matrices
+def _cholesky(x: jax.Array, *, upper: bool) -> jax.Array:
+    lower = jnp.linalg.cholesky(_hermitian(x.mT if upper else x), symmetrize_input=False)
+    return lower.mT if upper else lower
+
+
+@_on_square_matrices
+def _eigh(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return jnp.linalg.eigh(_hermitian(x), symmetrize_input=False)
+
+
+@_on_square_matrices
+def _eigvalsh(x: jax.Array) -> jax.Array:
+    return jnp.linalg.eigvalsh(_hermitian(x), symmetrize_input=False)
+
+
+@_on_square_matrices
+def _det(x: jax.Array) -> jax.Array:
+    def rescaled() -> jax.Array:
+        rows, exponent = with_rows_in_range(x)
+        third = exponent // 3
+        return functools.reduce(times_power_of_two, (third, third, exponent - 2 * third), jnp.linalg.det(rows))
+
+    result = jnp.linalg.det(x)
+    if x.shape[-1] not in _MULTIPLIED_OUT:
+        return result
+    return mended(result, ~jnp.isfinite(result) | is_too_small(jnp.abs(result)), rescaled)
+
+
+@_on_square_matrices
+def _slogdet(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    if x.shape[-1] not in _MULTIPLIED_OUT:
+        return jnp.linalg.slogdet(x)
+    x, exponent = with_rows_in_range(x)
+    sign, logarithm = jnp.linalg.slogdet(x)
+    return sign, logarithm + exponent.astype(logarithm.dtype) * math.log(2)
+
+
+_eig = _on_square_matrices(jnp.linalg.eig)
+_eigvals = _on_square_matrices(jnp.linalg.eigvals)
+_inv = _on_square_matrices(jnp.linalg.inv)
 _qr = on_matrices(jnp.linalg.qr)
-_slogdet = on_matrices(jnp.linalg.slogdet, square=True)
 _svd = on_matrices(jnp.linalg.svd)
 _svdvals = on_matrices(jnp.linalg.svdvals)
-_floating_matrix_power = on_matrices(jnp.linalg.matrix_power, square=True)
+_floating_matrix_power = _on_square_matrices(jnp.linalg.matrix_power)
 
 
 def cholesky(x: ArrayLike, /, *, upper: bool = False) -> ArrayLike:
-    """The lower triangular L with ``L @ conj(L).mT == x``, or with `upper` its conjugate transpose."""
+    """The lower triangular L with ``L @ conj(L).mT == x``, or with `upper` its conjugate transpose.
+
+    Only that triangle of `x` is read.
+    """
     return apply(_cholesky, x, upper=bool(upper))
 
 
@@ -87,7 +142,7 @@ def eig(x: ArrayLike, /) -> EigResult:
 
 
 def eigh(x: ArrayLike, /) -> EigResult:
-    """The ascending eigenvalues of a Hermitian matrix, and its eigenvectors as columns."""
+    """The ascending eigenvalues of a Hermitian matrix, and its eigenvectors as columns, from its lower triangle."""
     return EigResult(*apply(_eigh, x))
 
 
@@ -97,7 +152,7 @@ def eigvals(x: ArrayLike, /) -> ArrayLike:
 
 
 def eigvalsh(x: ArrayLike, /) -> ArrayLike:
-    """The ascending eigenvalues of a Hermitian matrix."""
+    """The ascending eigenvalues of a Hermitian matrix, from its lower triangle."""
     return apply(_eigvalsh, x)
 
 

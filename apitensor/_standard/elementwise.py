@@ -8,6 +8,7 @@ from apitensor._array.boundary import ArrayLike
 from apitensor._array.dispatch import Operand, apply, binary, is_tracer, peek_array, unary, with_constants
 from apitensor._array.dtypes import INTEGER, SCALAR_RANKS, rank_of
 from apitensor._standard import elementwise_formulas as formulas
+from apitensor._standard import mixed_integers
 
 # Up to here a power is a few multiplications, which is faster and exact. Each such exponent compiles once.
 _LARGEST_UNROLLED_POWER = 4
@@ -32,7 +33,7 @@ def acosh(x: ArrayLike, /) -> ArrayLike:
 
 def add(x1: Operand, x2: Operand, /) -> ArrayLike:
     """``x1 + x2``"""
-    return binary(jnp.add, x1, x2)
+    return binary(jnp.add, x1, x2, mixed_integers.summing)
 
 
 def asin(x: ArrayLike, /) -> ArrayLike:
@@ -52,7 +53,7 @@ def atan(x: ArrayLike, /) -> ArrayLike:
 
 def atan2(x1: Operand, x2: Operand, /) -> ArrayLike:
     """The angle of the point ``(x2, x1)``, from -pi to pi."""
-    return binary(jnp.atan2, x1, x2)
+    return binary(formulas.atan2, x1, x2, mixed_integers.scaling)
 
 
 def atanh(x: ArrayLike, /) -> ArrayLike:
@@ -131,12 +132,13 @@ def cosh(x: ArrayLike, /) -> ArrayLike:
 
 def divide(x1: Operand, x2: Operand, /) -> ArrayLike:
     """``x1 / x2``. Under `jit`, XLA may multiply by the reciprocal of a broadcast `x2` instead."""
-    return binary(jnp.divide if is_tracer(x1) or is_tracer(x2) else formulas.divide, x1, x2)
+    formula = formulas.traced_divide if is_tracer(x1) or is_tracer(x2) else formulas.divide
+    return binary(formula, x1, x2, mixed_integers.scaling)
 
 
 def equal(x1: Operand, x2: Operand, /) -> ArrayLike:
     """``x1 == x2``"""
-    return binary(jnp.equal, x1, x2)
+    return binary(jnp.equal, x1, x2, mixed_integers.comparing)
 
 
 def exp(x: ArrayLike, /) -> ArrayLike:
@@ -156,22 +158,22 @@ def floor(x: ArrayLike, /) -> ArrayLike:
 
 def floor_divide(x1: Operand, x2: Operand, /) -> ArrayLike:
     """``x1 // x2``: the quotient rounded down."""
-    return binary(formulas.floor_divide, x1, x2)
+    return binary(formulas.floor_divide, x1, x2, mixed_integers.dividing)
 
 
 def greater(x1: Operand, x2: Operand, /) -> ArrayLike:
     """``x1 > x2``"""
-    return binary(jnp.greater, x1, x2)
+    return binary(jnp.greater, x1, x2, mixed_integers.comparing)
 
 
 def greater_equal(x1: Operand, x2: Operand, /) -> ArrayLike:
     """``x1 >= x2``"""
-    return binary(jnp.greater_equal, x1, x2)
+    return binary(jnp.greater_equal, x1, x2, mixed_integers.comparing)
 
 
 def hypot(x1: Operand, x2: Operand, /) -> ArrayLike:
     """``sqrt(x1**2 + x2**2)``, without overflow on the way."""
-    return binary(formulas.hypot, x1, x2)
+    return binary(formulas.hypot, x1, x2, mixed_integers.scaling)
 
 
 def imag(x: ArrayLike, /) -> ArrayLike:
@@ -196,12 +198,12 @@ def isnan(x: ArrayLike, /) -> ArrayLike:
 
 def less(x1: Operand, x2: Operand, /) -> ArrayLike:
     """``x1 < x2``"""
-    return binary(jnp.less, x1, x2)
+    return binary(jnp.less, x1, x2, mixed_integers.comparing)
 
 
 def less_equal(x1: Operand, x2: Operand, /) -> ArrayLike:
     """``x1 <= x2``"""
-    return binary(jnp.less_equal, x1, x2)
+    return binary(jnp.less_equal, x1, x2, mixed_integers.comparing)
 
 
 def log(x: ArrayLike, /) -> ArrayLike:
@@ -226,7 +228,7 @@ def log2(x: ArrayLike, /) -> ArrayLike:
 
 def logaddexp(x1: Operand, x2: Operand, /) -> ArrayLike:
     """``log(exp(x1) + exp(x2))``, without overflow on the way."""
-    return binary(formulas.logaddexp, x1, x2)
+    return binary(formulas.logaddexp, x1, x2, mixed_integers.scaling)
 
 
 def logical_and(x1: Operand, x2: Operand, /) -> ArrayLike:
@@ -261,7 +263,7 @@ def minimum(x1: Operand, x2: Operand, /) -> ArrayLike:
 
 def multiply(x1: Operand, x2: Operand, /) -> ArrayLike:
     """``x1 * x2``"""
-    return binary(jnp.multiply, x1, x2)
+    return binary(jnp.multiply, x1, x2, mixed_integers.scaling)
 
 
 def negative(x: ArrayLike, /) -> ArrayLike:
@@ -276,7 +278,7 @@ def nextafter(x1: Operand, x2: Operand, /) -> ArrayLike:
 
 def not_equal(x1: Operand, x2: Operand, /) -> ArrayLike:
     """``x1 != x2``"""
-    return binary(jnp.not_equal, x1, x2)
+    return binary(jnp.not_equal, x1, x2, mixed_integers.comparing)
 
 
 def positive(x: ArrayLike, /) -> ArrayLike:
@@ -291,7 +293,7 @@ def pow(x1: Operand, x2: Operand, /) -> ArrayLike:
             return unary(formulas.integer_power(x2), x1)
         if x2 < 0 and rank_of(peek_array("pow", x1).dtype) <= INTEGER:
             raise ValueError(f"pow: x2 is {x2}, but x1 holds integers; convert x1 to a floating dtype first")
-    return binary(jnp.pow, x1, x2)
+    return binary(jnp.pow, x1, x2, mixed_integers.scaling)
 
 
 def real(x: ArrayLike, /) -> ArrayLike:
@@ -306,7 +308,7 @@ def reciprocal(x: ArrayLike, /) -> ArrayLike:
 
 def remainder(x1: Operand, x2: Operand, /) -> ArrayLike:
     """``x1 % x2``, which has the sign of `x2`."""
-    return binary(formulas.remainder, x1, x2)
+    return binary(formulas.remainder, x1, x2, mixed_integers.dividing)
 
 
 def round(x: ArrayLike, /) -> ArrayLike:
@@ -346,7 +348,7 @@ def square(x: ArrayLike, /) -> ArrayLike:
 
 def subtract(x1: Operand, x2: Operand, /) -> ArrayLike:
     """``x1 - x2``"""
-    return binary(jnp.subtract, x1, x2)
+    return binary(jnp.subtract, x1, x2, mixed_integers.summing)
 
 
 def tan(x: ArrayLike, /) -> ArrayLike:

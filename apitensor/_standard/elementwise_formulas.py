@@ -6,6 +6,7 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 
 from apitensor._array import extremes
 from apitensor._array.dispatch import peek
@@ -22,6 +23,7 @@ from apitensor._array.dtypes import (
     scalar_as,
 )
 from apitensor._array.execution import Formula, compiled
+from apitensor._array.integer_parts import is_rounded_by, split
 from apitensor._standard import complex_limits as limits
 from apitensor._standard.precision import rounded_once, true_divisor
 
@@ -40,6 +42,41 @@ def _corrected(plain: Formula, correction: Formula, rank: int) -> Formula:
 
     formula.__name__ = plain.__name__
     return formula
+
+
+def _with_terms(plain: Formula, *terms: Formula) -> Formula:
+    """`plain`, whose tangent is the sum of a ``term(tangent, result, *operands)`` for each operand.
+
+    For functions that JAX differentiates through a square, which leaves the range long before the slope does.
+    """
+    function = jax.custom_jvp(plain)
+
+    def jvp(operands: tuple[jax.Array, ...], tangents: tuple[Any, ...]) -> tuple[jax.Array, jax.Array]:
+        result, moving = function(*operands), zip(terms, tangents, strict=True)
+        parts = [term(dx, result, *operands) for term, dx in moving if not isinstance(dx, SymbolicZero)]
+        return result, functools.reduce(jnp.add, parts) if parts else jnp.zeros_like(result)
+
+    function.defjvp(jvp, symbolic_zeros=True)
+    return function
+
+
+def _share(x: jax.Array, length: jax.Array) -> jax.Array:
+    """``x / length``, where `x` is one side of a vector of that length, and 0 where that has no direction."""
+    has_direction = (length != 0) & ~jnp.isinf(length)
+    return jnp.where(has_direction, x, 0) / jnp.where(has_direction, length, 1)
+
+
+def _angle_term(tangent: jax.Array, across: jax.Array, along: jax.Array) -> jax.Array:
+    length = _hypot(across, along)
+    return tangent * (_share(across, length) * (1 / length))  # XLA would join two divisions into one by a square.
+
+
+_hypot = _with_terms(
+    jnp.hypot, lambda dx, length, x, y: dx * _share(x, length), lambda dy, length, x, y: dy * _share(y, length)
+)
+_real_asinh = _with_terms(jnp.asinh, lambda dx, _, x: dx / _hypot(x, jnp.ones_like(x)))
+atan2 = _with_terms(jnp.atan2, lambda dy, _, y, x: _angle_term(dy, x, y), lambda dx, _, y, x: _angle_term(dx, -y, x))
+traced_divide = _with_terms(jnp.divide, lambda dx, _, x, y: dx / y, lambda dy, quotient, x, y: -(dy / y) * quotient)
 
 
 def _floor_divide_limits(result: jax.Array, x1: jax.Array, x2: jax.Array) -> jax.Array:
@@ -69,6 +106,19 @@ def _symmetric(plain: Formula, limit: limits.Limit, parity: Literal["odd", "even
     return _corrected(plain, correction, COMPLEX)
 
 
+def _of_whole_angles(plain: Formula, of_cosine_and_sine: Formula) -> Formula:
+    """`plain`, with a large integer taken as the sum of two angles, since rounding it would move it by whole turns."""
+
+    def formula(x: jax.Array) -> jax.Array:
+        if not is_rounded_by(x.dtype, dtype := floating_dtype(x.dtype)):
+            return plain(x)
+        (cos_a, sin_a), (cos_b, sin_b) = ((jnp.cos(part), jnp.sin(part)) for part in split(x, dtype))
+        return of_cosine_and_sine(cos_a * cos_b - sin_a * sin_b, sin_a * cos_b + cos_a * sin_b)
+
+    formula.__name__ = plain.__name__
+    return formula
+
+
 def _abs_limits(result: jax.Array, x: jax.Array) -> jax.Array:
     return jnp.where(jnp.isinf(x), jnp.inf, result)
 
@@ -76,6 +126,10 @@ def _abs_limits(result: jax.Array, x: jax.Array) -> jax.Array:
 def _atanh_of_magnitude(_: jax.Array, x: jax.Array) -> jax.Array:
     # XLA's own form needs log1p of a negative number, which in JAX 0.10 is off by 100 ulp in float64.
     return jnp.copysign(jnp.log1p(2 * jnp.abs(x) / (1 - jnp.abs(x))) / 2, x)
+
+
+def _asinh(x: jax.Array) -> jax.Array:
+    return jnp.asinh(x) if jnp.iscomplexobj(x) else _real_asinh(x)
 
 
 def _floor_divide(x1: jax.Array, x2: jax.Array) -> jax.Array:
@@ -93,7 +147,7 @@ def _expm1_zero_sign(result: jax.Array, x: jax.Array) -> jax.Array:
 
 floor_divide = rounded_once(_corrected(_floor_divide, _floor_divide_limits, REAL))
 remainder = rounded_once(_corrected(jnp.remainder, _remainder_zero_sign, REAL))
-hypot = rounded_once(jnp.hypot)
+hypot = rounded_once(_hypot)
 logaddexp = rounded_once(jnp.logaddexp)
 
 abs = _corrected(jnp.abs, _abs_limits, COMPLEX)
@@ -108,11 +162,11 @@ cosh = _symmetric(jnp.cosh, limits.cosh, "even")
 sinh = _symmetric(jnp.sinh, limits.sinh, "odd")
 tanh = _symmetric(jnp.tanh, limits.tanh, "odd")
 acosh = _symmetric(jnp.acosh, limits.acosh)
-asinh = _symmetric(jnp.asinh, limits.asinh, "odd")
+asinh = _symmetric(_asinh, limits.asinh, "odd")
 atanh = rounded_once(_symmetric(_corrected(jnp.atanh, _atanh_of_magnitude, REAL), limits.atanh, "odd"))
-cos = _symmetric(jnp.cos, limits.cos, "even")
-sin = _symmetric(jnp.sin, limits.circular(limits.sinh), "odd")
-tan = _symmetric(jnp.tan, limits.circular(limits.tanh), "odd")
+cos = _of_whole_angles(_symmetric(jnp.cos, limits.cos, "even"), lambda cosine, sine: cosine)
+sin = _of_whole_angles(_symmetric(jnp.sin, limits.circular(limits.sinh), "odd"), lambda cosine, sine: sine)
+tan = _of_whole_angles(_symmetric(jnp.tan, limits.circular(limits.tanh), "odd"), lambda cosine, sine: sine / cosine)
 acos = _symmetric(jnp.acos, limits.acos)
 asin = _symmetric(jnp.asin, limits.circular(limits.asinh), "odd")
 atan = _symmetric(jnp.atan, limits.circular(limits.atanh), "odd")

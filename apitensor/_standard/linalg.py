@@ -1,5 +1,6 @@
 """The part of the `linalg` extension that needs no factorisation of its own: products, diagonals and norms."""
 
+import functools
 import math
 from typing import Any, Literal
 
@@ -14,7 +15,8 @@ from apitensor._array.extremes import restore_nan
 from apitensor._standard.decompositions import on_matrices
 from apitensor._standard.linear_algebra import vector_axis
 from apitensor._standard.precision import rounded_once
-from apitensor._standard.statistics import terms, total_dtype
+from apitensor._standard.scaling import is_too_small, mended, ratio, root_in_range, with_gradient
+from apitensor._standard.statistics import kept_if, terms, total_dtype
 
 
 @rounded_once
@@ -70,8 +72,35 @@ def outer(x1: ArrayLike, x2: ArrayLike, /) -> ArrayLike:
     return apply_promoted(_outer, x1, x2)
 
 
+def _length(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """The Euclidean norm along `axes`, which it keeps."""
+    root = functools.partial(jnp.linalg.vector_norm, axis=axes, keepdims=True)  # type: ignore[arg-type]
+    return with_gradient(functools.partial(root_in_range, root), ratio, axes)(x)
+
+
+def _power_norm(x: jax.Array, axes: tuple[int, ...], ord: float) -> jax.Array:
+    """The norm along `axes`, which it keeps."""
+
+    def total(x: jax.Array) -> jax.Array:
+        return (jnp.abs(x) ** ord).sum(axes, keepdims=True)
+
+    def rescaled(sizes: jax.Array) -> jax.Array:
+        # No one scale serves every power, so the element that counts most is made 1.
+        unit = sizes.max(axes, keepdims=True, initial=0) if ord > 0 else sizes.min(axes, keepdims=True, initial=jnp.inf)
+        unit = jnp.where((unit > 0) & (unit < jnp.inf), unit, 1)
+        return unit * total(ratio(sizes, unit)) ** (1 / ord)
+
+    def norm(x: jax.Array) -> jax.Array:
+        plain = total(x)
+        return mended(plain ** (1 / ord), is_too_small(plain) | jnp.isinf(plain), lambda: rescaled(jnp.abs(x)))
+
+    return with_gradient(norm, lambda x, result: jnp.sign(x) * ratio(jnp.abs(x), result) ** (ord - 1), axes)(x)
+
+
 @on_matrices
 def _matrix_norm(x: jax.Array, *, keepdims: bool, ord: Any) -> jax.Array:
+    if ord == "fro":
+        return kept_if(keepdims, _length(x, axes := (x.ndim - 2, x.ndim - 1)), axes)
     norm = jnp.linalg.matrix_norm(x, keepdims=keepdims, ord=ord)
     return restore_nan(norm, jnp.abs(x), (-2, -1)) if ord in (1, -1, math.inf, -math.inf) else norm
 
@@ -87,8 +116,10 @@ def matrix_norm(
 
 @rounded_once
 def _vector_norm(x: jax.Array, *, axes: tuple[int, ...] | None, keepdims: bool, ord: float) -> jax.Array:
-    axes = resolve_axes("vector_norm", axes, x.ndim)
-    norm = jnp.linalg.vector_norm(x.astype(floating_dtype(x.dtype)), axis=axes, keepdims=keepdims, ord=ord)  # type: ignore[arg-type]
+    x, axes = x.astype(floating_dtype(x.dtype)), resolve_axes("vector_norm", axes, x.ndim)
+    if ord not in (0, 1, math.inf, -math.inf):
+        return kept_if(keepdims, _length(x, axes) if ord == 2 else _power_norm(x, axes, ord), axes)
+    norm = jnp.linalg.vector_norm(x, axis=axes, keepdims=keepdims, ord=ord)  # type: ignore[arg-type]
     return restore_nan(norm, jnp.abs(x), axes) if math.isinf(ord) else norm
 
 

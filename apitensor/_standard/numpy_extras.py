@@ -13,7 +13,7 @@ from apitensor._array import keys
 from apitensor._array.arguments import Shape, as_shape, check_choice
 from apitensor._array.boundary import ArrayLike, unwrap, wrap_like
 from apitensor._array.devices import committed_device
-from apitensor._array.dispatch import Operand, apply, apply_promoted, as_operand, promoted_dtype
+from apitensor._array.dispatch import Operand, apply, as_operand, promoted_dtype
 from apitensor._array.dtypes import (
     REAL,
     WIDE,
@@ -28,7 +28,9 @@ from apitensor._array.dtypes import (
 )
 from apitensor._array.execution import put
 from apitensor._standard.conversion import asarray
+from apitensor._standard.elementwise import add, multiply, subtract
 from apitensor._standard.indexing import integer_operand
+from apitensor._standard.mixed_integers import loses_digits, searching
 
 
 def _listed_as_array(x: Any) -> Any:
@@ -50,6 +52,8 @@ def _isclose(
 def isclose(a: Operand, b: Operand, rtol: Operand = 1e-05, atol: Operand = 1e-08, equal_nan: bool = False) -> ArrayLike:
     """True where ``abs(a - b) <= atol + rtol * abs(b)``, or where both are the same infinity."""
     a, b = _listed_as_array(a), _listed_as_array(b)
+    if loses_digits("isclose", a, b):
+        return isclose(subtract(a, b), 0, 0, add(atol, multiply(rtol, abs(b))))
     dtype = promoted_dtype("isclose", a, b)
     real = float64 if dtype in WIDE else float32
     values = as_operand("isclose", a, dtype), as_operand("isclose", b, dtype)
@@ -66,7 +70,7 @@ def allclose(
 
 def array_equal(a1: Operand, a2: Operand, equal_nan: bool = False) -> ArrayLike:
     """Whether two arrays have the same shape and elements, as a 0-d boolean array."""
-    return apply_promoted(jnp.array_equal, _listed_as_array(a1), _listed_as_array(a2), equal_nan=bool(equal_nan))
+    return searching(jnp.array_equal, _listed_as_array(a1), _listed_as_array(a2), equal_nan=bool(equal_nan))
 
 
 def _flat_dtype(shape: tuple[int, ...]) -> DType:

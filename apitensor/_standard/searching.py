@@ -12,7 +12,6 @@ from apitensor._array.dispatch import (
     Operand,
     already_promoted,
     apply,
-    apply_promoted,
     as_operand,
     peek_array,
     promoted_dtype,
@@ -20,6 +19,7 @@ from apitensor._array.dispatch import (
 from apitensor._array.dtypes import DType, index_dtype
 from apitensor._array.execution import data_dependent_shape
 from apitensor._standard.indexing import take
+from apitensor._standard.mixed_integers import searching
 from apitensor._standard.statistics import nonempty_axes
 
 
@@ -88,7 +88,7 @@ def searchsorted(
         if shapes[0] != shapes[1]:
             raise ValueError(f"searchsorted: sorter has shape {shapes[0]} and x1 {shapes[1]}; they must be equal")
         x1 = take(x1, sorter, axis=0)
-    return apply_promoted(_searchsorted, x1, x2, side=side, index=index_dtype())
+    return searching(_searchsorted, x1, x2, side=side, index=index_dtype())
 
 
 def _where(condition: jax.Array, x1: jax.Array, x2: jax.Array, *, dtype: DType) -> jax.Array:

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from apitensor._array.boundary import ArrayLike
-from apitensor._array.dispatch import Operand, apply, apply_promoted
+from apitensor._array.dispatch import Operand, apply
 from apitensor._array.dtypes import DType, index_dtype
+from apitensor._standard.mixed_integers import searching
 from apitensor._standard.searching import concrete_count
 
 # With more candidates than this, sorting them beats comparing with each.
@@ -38,7 +39,7 @@ def _isin(x1: jax.Array, x2: jax.Array, *, invert: bool) -> jax.Array:
 
 def isin(x1: Operand, x2: Operand, /, *, invert: bool = False) -> ArrayLike:
     """True where an element of `x1` equals some element of `x2`, or with `invert` none."""
-    return apply_promoted(_isin, x1, x2, invert=bool(invert))
+    return searching(_isin, x1, x2, invert=bool(invert))
 
 
 def _unique(x: jax.Array, *, dtype: DType) -> tuple[jax.Array, ...]:

@@ -1,5 +1,6 @@
 """Sums, products, extremes and moments. 16-bit floats are accumulated in float32."""
 
+import functools
 import math
 from typing import Any
 
@@ -11,10 +12,22 @@ from apitensor._array import dtypes
 from apitensor._array.arguments import Axes, as_axes, as_int, resolve_axes, resolve_only_axis
 from apitensor._array.boundary import ArrayLike
 from apitensor._array.dispatch import apply, is_tracer, peek_array
-from apitensor._array.dtypes import COMPLEX, WIDE, DType, DTypeLike, as_dtype, floating_dtype, rank_of, working_dtype
+from apitensor._array.dtypes import (
+    COMPLEX,
+    INTEGER,
+    REAL,
+    WIDE,
+    DType,
+    DTypeLike,
+    as_dtype,
+    floating_dtype,
+    rank_of,
+    working_dtype,
+)
 from apitensor._array.extremes import restore_nan
 from apitensor._standard.data_types import check_keeps_imaginary
 from apitensor._standard.precision import rounded_once, true_divisor
+from apitensor._standard.scaling import Reduction, ratio, root_in_range, with_gradient, without_overflow
 
 _Axes = tuple[int, ...] | None
 
@@ -122,49 +135,89 @@ def min(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False) -> ArrayL
     return apply(_min, x, axes=as_axes("min", axis), keepdims=keepdims)
 
 
-def _average(x: jax.Array, axes: tuple[int, ...], keepdims: bool, exact: bool, correction: float = 0) -> jax.Array:
-    """The sum along `axes` over the number of terms less `correction`. As in `divide`, only eager calls are `exact`."""
-    total = jnp.sum(x, axes, keepdims=keepdims)
+def _count(x: jax.Array, axes: tuple[int, ...], correction: float) -> float:
     count = math.prod(x.shape[axis] for axis in axes) - correction
-    divisor = float(count) if count > 0 else math.nan
-    return total / (true_divisor(total, divisor) if exact else divisor)
+    return float(count) if count > 0 else math.nan
+
+
+def _float_total(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """The sum as a float. Large integers of both signs cancel, so theirs must be exact before it is rounded."""
+    rough = jnp.sum(x.astype(floating_dtype(x.dtype)), axes, keepdims=True)
+    if x.dtype not in (dtypes.int32, dtypes.int64):
+        return rough
+    # The integer sum is exact but for the times that it wrapped around, which the rough one tells.
+    wrapped, period = jnp.sum(x, axes, x.dtype, keepdims=True).astype(rough.dtype), 2.0 ** (8 * x.dtype.itemsize)
+    return wrapped + period * jnp.round((rough - wrapped) / period)
+
+
+def _average(x: jax.Array, *, axes: tuple[int, ...], eager: bool, correction: float = 0) -> jax.Array:
+    """The sum along `axes`, which it keeps, over the number of terms less `correction`. See `divide` for `eager`."""
+    total, count = _float_total(x, axes), _count(x, axes, correction)
+    return total / (true_divisor(total, count) if eager else count)
+
+
+def _moment(moment: Reduction, x: jax.Array, degree: int, eager: bool) -> jax.Array:
+    """In a larger program, the guard would keep XLA from fusing the sum with what makes `x`, which halves its speed."""
+    return without_overflow(moment, x, degree) if eager and rank_of(x.dtype) >= REAL else moment(x)
+
+
+def kept_if(keepdims: bool, result: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    return result if keepdims else result.squeeze(axes)
 
 
 @rounded_once
-def _mean(x: jax.Array, *, axes: _Axes, keepdims: bool, exact: bool) -> jax.Array:
-    return _average(x.astype(floating_dtype(x.dtype)), resolve_axes("mean", axes, x.ndim), keepdims, exact)
+def _mean(x: jax.Array, *, axes: _Axes, keepdims: bool, eager: bool) -> jax.Array:
+    axes = resolve_axes("mean", axes, x.ndim)
+    return kept_if(keepdims, _moment(functools.partial(_average, axes=axes, eager=eager), x, 1, eager), axes)
 
 
 def mean(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False) -> ArrayLike:
     """The arithmetic mean along `axis`; NaN where there are no elements."""
-    return apply(_mean, x, axes=as_axes("mean", axis), keepdims=keepdims, exact=not is_tracer(x))
+    return apply(_mean, x, axes=as_axes("mean", axis), keepdims=keepdims, eager=not is_tracer(x))
 
 
-def _variance(function: str, x: jax.Array, *, axes: _Axes, correction: float, keepdims: bool, exact: bool) -> jax.Array:
-    axes = resolve_axes(function, axes, x.ndim)
-    x = x.astype(floating_dtype(x.dtype))
-    deviation = x - _average(x, axes, True, exact)
+def _as_spread_floats(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """Floats that lie as far apart as the elements. A float cannot tell large integers apart, but their distances."""
+    if rank_of(x.dtype) == INTEGER and x.dtype.itemsize >= 4 and x.size:
+        x = (x - x.min(axes, keepdims=True)).astype(f"uint{8 * x.dtype.itemsize}")
+    return x.astype(floating_dtype(x.dtype))
+
+
+def _variance(x: jax.Array, *, axes: tuple[int, ...], correction: float, eager: bool) -> jax.Array:
+    deviation = x - _average(x, axes=axes, eager=eager)
     squares = jnp.square(deviation.real) + jnp.square(deviation.imag) if jnp.iscomplexobj(x) else jnp.square(deviation)
-    return _average(squares, axes, keepdims, exact, correction)
+    return _average(squares, axes=axes, eager=eager, correction=correction)
 
 
 @rounded_once
-def _var(x: jax.Array, **options: Any) -> jax.Array:
-    return _variance("var", x, **options)
+def _var(x: jax.Array, *, axes: _Axes, correction: float, keepdims: bool, eager: bool) -> jax.Array:
+    axes = resolve_axes("var", axes, x.ndim)
+    variance = functools.partial(_variance, axes=axes, correction=correction, eager=eager)
+    return kept_if(keepdims, _moment(variance, _as_spread_floats(x, axes), 2, eager), axes)
 
 
 def var(x: ArrayLike, /, *, axis: Axes = None, correction: int | float = 0.0, keepdims: bool = False) -> ArrayLike:
     """The squared deviations from the mean along `axis`, summed and divided by their number less `correction`."""
     axes = as_axes("var", axis)
-    return apply(_var, x, axes=axes, correction=float(correction), keepdims=keepdims, exact=not is_tracer(x))
+    return apply(_var, x, axes=axes, correction=float(correction), keepdims=keepdims, eager=not is_tracer(x))
 
 
 @rounded_once
-def _std(x: jax.Array, **options: Any) -> jax.Array:
-    return jnp.sqrt(_variance("std", x, **options))
+def _std(x: jax.Array, *, axes: _Axes, correction: float, keepdims: bool, eager: bool) -> jax.Array:
+    along = resolve_axes("std", axes, x.ndim)
+
+    def root(x: jax.Array) -> jax.Array:
+        return jnp.sqrt(_variance(x, axes=along, correction=correction, eager=eager))
+
+    def gradient(x: jax.Array, result: jax.Array) -> jax.Array:
+        centre = without_overflow(functools.partial(_average, axes=along, eager=eager), x)
+        return ratio(x - centre, result) / _count(x, along, correction)
+
+    deviation = with_gradient(functools.partial(root_in_range, root), gradient, along)
+    return kept_if(keepdims, deviation(_as_spread_floats(x, along)), along)
 
 
 def std(x: ArrayLike, /, *, axis: Axes = None, correction: int | float = 0.0, keepdims: bool = False) -> ArrayLike:
     """The square root of `var`."""
     axes = as_axes("std", axis)
-    return apply(_std, x, axes=axes, correction=float(correction), keepdims=keepdims, exact=not is_tracer(x))
+    return apply(_std, x, axes=axes, correction=float(correction), keepdims=keepdims, eager=not is_tracer(x))

@@ -3,6 +3,7 @@
 import functools
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,7 +11,8 @@ import jax.numpy as jnp
 
 from apitensor._array.arguments import Axes, as_axes, resolve_axes
 from apitensor._array.boundary import ArrayLike
-from apitensor._array.dtypes import HALF, SCALAR_RANKS
+from apitensor._array.dtypes import HALF, INTEGER, SCALAR_RANKS, common_dtype, exact_range, rank_of
+from apitensor._array.integer_parts import compare, is_rounded_by, parts_dtype, split
 from apitensor.nn import _formulas
 from apitensor.nn._call import Destination, Input, call, checked, elementwise
 from apitensor.slices._plan import common_shape
@@ -40,7 +42,7 @@ def dmax(x: Input, threshold: Input) -> ArrayLike:
     >>> dmax(jnp.array([1, 2, 3]), 2).tolist()
     [0, 0, 1]
     """
-    return call("dmax", _above, _compared("dmax", x, threshold))
+    return call("dmax", _above, _compared("dmax", x, threshold, math.floor))
 
 
 def dmin(x: Input, threshold: Input) -> ArrayLike:
@@ -49,7 +51,7 @@ def dmin(x: Input, threshold: Input) -> ArrayLike:
     >>> dmin(jnp.array([1, 2, 3]), 2).tolist()
     [1, 0, 0]
     """
-    return call("dmin", _below, _compared("dmin", x, threshold))
+    return call("dmin", _below, _compared("dmin", x, threshold, math.ceil))
 
 
 def mse(prediction: Input, target: Input, *, axis: Axes = 0) -> ArrayLike:
@@ -94,17 +96,28 @@ def _weighted_square(prediction: jax.Array, target: jax.Array, weight: jax.Array
     return weight * jnp.square(prediction - target)
 
 
+def _step(operation: Callable[..., jax.Array], x: jax.Array, threshold: jax.Array) -> jax.Array:
+    common = common_dtype(x, threshold)
+    if not (is_rounded_by(x.dtype, common) or (is_rounded_by(threshold.dtype, common) and not threshold.weak_type)):
+        return operation(x, threshold).astype(x.dtype)
+    dtype = parts_dtype(x.dtype, threshold.dtype)
+    return compare(operation, split(x, dtype), split(threshold, dtype)).astype(x.dtype)
+
+
 def _above(x: jax.Array, threshold: jax.Array) -> jax.Array:
-    return (x > threshold).astype(x.dtype)
+    return _step(operator.gt, x, threshold)
 
 
 def _below(x: jax.Array, threshold: jax.Array) -> jax.Array:
-    return (x < threshold).astype(x.dtype)
+    return _step(operator.lt, x, threshold)
 
 
-def _compared(name: str, x: Any, threshold: Any) -> tuple[Any, Any]:
+def _compared(name: str, x: Any, threshold: Any, to_whole: Callable[[float], int]) -> tuple[Any, Any]:
     """A Python number is rounded as in ``x > threshold``, so that an x made from it is at the threshold."""
     x = checked(name, "x", x, integers=True)
+    lowest, highest = exact_range(x.dtype)
+    if rank_of(x.dtype) == INTEGER and isinstance(threshold, float) and lowest <= threshold <= highest:
+        return x, to_whole(threshold)
     if type(threshold) not in SCALAR_RANKS or isinstance(threshold, complex):
         threshold = checked(name, "threshold", threshold, integers=True)
     if x.dtype in HALF and (type(threshold) in SCALAR_RANKS or getattr(threshold, "weak_type", False)):
