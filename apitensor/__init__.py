@@ -116,6 +116,7 @@ from apitensor._standard.elementwise import (
     tanh,
     trunc,
 )
+from apitensor._standard.in_place import in_place as _in_place  # noqa: F401 (`Array` calls it)
 from apitensor._standard.indexing import take, take_along_axis
 from apitensor._standard.inspection import __array_namespace_info__
 from apitensor._standard.linear_algebra import matmul, matrix_transpose, tensordot, vecdot

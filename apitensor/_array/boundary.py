@@ -5,14 +5,21 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from apitensor._array.array import Array, wrap
+from apitensor._array.access import export, read_now
+from apitensor._array.array import Array, wrap, wrap_view
+from apitensor._array.windows import View
 
 ArrayLike: TypeAlias = Array | jax.Array | np.ndarray
 
 
 def unwrap(x: Any) -> Any:
     """The `jax.Array` of an `Array`, which counts as an export; anything else as it is."""
-    return x._export() if isinstance(x, Array) else x
+    return export(x) if isinstance(x, Array) else x
+
+
+def view_like(view: View, x: Any) -> Any:
+    """A view of `x` as an `Array` that aliases it, or for any other kind of `x`, its elements."""
+    return wrap_view(view) if isinstance(x, Array) else read_now(view)
 
 
 def wrap_like(result: Any, *arguments: Any) -> Any:

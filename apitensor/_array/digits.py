@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.core import Tracer
 
 _BITS = 8
 _LARGEST = 2**_BITS - 1
@@ -15,15 +14,16 @@ _LARGEST = 2**_BITS - 1
 _resident: dict[tuple[Any, int], jax.Array] = {}
 
 
-def spell(positions: np.ndarray, beside: jax.Array) -> Any:
-    """An operand for `read`: the digits of each position in `beside`, or where that gains nothing, `positions`."""
-    if isinstance(beside, Tracer) or positions.dtype != np.int32 or not positions.size:
-        return positions
-    device, *others = beside.sharding.device_set
-    if others:
-        return positions
-    shifts = range(0, max(beside.shape).bit_length() or 1, _BITS)
-    return [[_digit(device, position >> shift & _LARGEST) for shift in shifts] for position in positions.tolist()]
+def spell(positions: list[int], longest: int, beside: Any) -> Any:
+    """An operand for `read`: the digits of positions below `longest`, or where that gains nothing, a NumPy array."""
+    if longest < 2**31 and hasattr(beside, "sharding"):
+        device, *others = beside.sharding.device_set
+        if not others:
+            if longest <= _LARGEST + 1:
+                return [_digit(device, position) for position in positions]
+            shifts = range(0, longest.bit_length(), _BITS)
+            return [[_digit(device, position >> shift & _LARGEST) for shift in shifts] for position in positions]
+    return np.array(positions, np.int32 if longest < 2**31 else np.int64)
 
 
 def _digit(device: Any, value: int) -> jax.Array:

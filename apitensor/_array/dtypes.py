@@ -182,3 +182,12 @@ def check_same_kind(function: str, source: DType, target: DType) -> None:
             f"{function}: a value of dtype {source} cannot be stored as {target} without changing kind; "
             f"convert it first with xp.astype(value, xp.{target})"
         )
+
+
+def missing_value(dtype: DType) -> Any:
+    """What stands for an element that cannot be given, as in JAX's own gathers: NaN where the dtype has it."""
+    if jnp.issubdtype(dtype, jnp.inexact):
+        return np.asarray(np.nan, dtype)
+    if jnp.issubdtype(dtype, jnp.integer):
+        return np.asarray(jnp.iinfo(dtype).min or jnp.iinfo(dtype).max, dtype)
+    return np.True_

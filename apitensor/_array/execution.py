@@ -16,6 +16,7 @@ from jax.core import Tracer
 from jax.tree_util import tree_leaves
 
 from apitensor._array.dtypes import WIDE
+from apitensor._array.host_memory import LENT, finished_with, snapshot
 
 Formula: TypeAlias = Callable[..., Any]
 
@@ -67,25 +68,28 @@ def call_wide(name: str, function: Callable[..., Any], *operands: Any) -> Any:
 
 
 def execute(formula: Formula, operands: Sequence[Any], options: dict[str, Any], *, donate: bool = False) -> Any:
-    """Run `formula`, in 64 bits if an operand or its `dtype` option has them."""
-    program = compiled(formula, donate, **options)
-    if not jax.enable_x64.value:
-        if options.get("dtype") in WIDE:
-            return call_wide(name_of(formula), program, *operands)
-        for operand in operands:
-            if getattr(operand, "dtype", None) in WIDE:
-                return call_wide(name_of(formula), program, *operands)
-    return program(*operands)
+    """Run `formula` on JAX and NumPy arrays, in 64 bits if an operand or its `dtype` option has them."""
+    program, wide, values = compiled(formula, donate, **options), options.get("dtype") in WIDE, []
+    for operand in operands:
+        wide = wide or getattr(operand, "dtype", None) in WIDE
+        values.append(snapshot(operand) if isinstance(operand, np.ndarray) else operand)
+    result = call_wide(name_of(formula), program, *values) if wide and not jax.enable_x64.value else program(*values)
+    return finished_with(values, result) if LENT else result
+
+
+def keeping_width(name: str, function: Callable[..., Any], *operands: Any) -> Any:
+    """``function(*operands)``, in 64 bits if an operand has them, for work that cannot be compiled ahead."""
+    if not jax.enable_x64.value and any(operand.dtype in WIDE for operand in operands):
+        return finished_with(operands, call_wide(name, function, *operands))
+    return finished_with(operands, function(*operands))
 
 
 def put(name: str, value: jax.Array | np.ndarray, device: Any = None, *, copy: bool = False) -> jax.Array:
-    """`jax.device_put` that keeps 64 bits. `copy` asks for a buffer that nothing else holds."""
+    """`jax.device_put` that keeps 64 bits. `copy` asks for a buffer that nothing else holds, as lent memory gets."""
     if copy and not isinstance(value, jax.Array):
-        value = np.array(value)  # on a CPU, JAX shares NumPy's memory even when told not to
-    transfer = functools.partial(jax.device_put, device=device, may_alias=False if copy else None)
-    if value.dtype in WIDE and not jax.enable_x64.value:
-        return call_wide(name, transfer, value)
-    return transfer(value)
+        value, copy = snapshot(value), False  # on a CPU, JAX shares NumPy's memory even when told not to
+    may_alias = False if copy or id(value) in LENT else None
+    return keeping_width(name, functools.partial(jax.device_put, device=device, may_alias=may_alias), value)
 
 
 def data_dependent_shape(name: str, remedy: str) -> TypeError:

@@ -1,177 +1,229 @@
-"""Reads and writes through an index, as formulas on JAX arrays.
+"""Reads and writes through a view, on JAX arrays.
 
-Positions are operands, so a loop over them compiles once. A contiguous window is one dynamic slice or update; anything
-else is one gather or scatter.
+A contiguous window is one slice or update. Index arrays, traced starts and strided writes are one gather or scatter.
 """
 
-import functools
-from typing import Any
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.core import Tracer
 
-from apitensor._array import digits, keys
-from apitensor._array.dtypes import (
-    INTEGER,
-    SCALAR_RANKS,
-    DType,
-    check_fits,
-    check_same_kind,
-    common_dtype,
-    rank_of,
-    scalar_as,
-)
-from apitensor._array.execution import Formula, execute, is_traced, strong
-from apitensor._array.keys import POINT, POINTS, WHOLE, Plan, Stride
+from apitensor._array.dtypes import DType, missing_value
+from apitensor._array.execution import strong
+from apitensor._array.positions import position_dtype, saturated
+from apitensor._array.windows import Cut, Layer, View, frame, layers_of
+from apitensor._compat import CPU_OVERWRITES_SOURCES
+
+# A layer is read and written back whole if it has at most this many times the elements that are written through it.
+# Beyond that each element is mapped to its place, which costs about this much more.
+_MOST_REWRITTEN = 8
 
 
-def _window(plan: Plan, starts: Any, shape: tuple[int, ...]) -> tuple[list[Any], list[int], list[int]]:
-    """The first corner, the extent and the steps of the box around a selection without index arrays."""
-    remaining = iter(starts)
-    corner, extent, steps = [], [], []
-    for how, size in zip(plan.axes, shape, strict=True):
-        count, step = how if isinstance(how, Stride) else (size if how == WHOLE else 1, 1)
-        reach = max(count - 1, 0) * step
-        corner.append(starts.dtype.type(0) if how == WHOLE else next(remaining) + min(reach, 0))
-        extent.append(abs(reach) + min(count, 1))
-        steps.append(step)
-    return corner, extent, steps
+class Picking(NamedTuple):
+    """What index arrays do to the axes of a view."""
+
+    axes: tuple[int, ...] = ()  # one for each array
+    place: int = 0  # among the other axes, of those that the arrays broadcast to
+    in_range: bool = True  # every position was concrete, and has been checked
+    repeats: bool = True  # an element may be named twice
 
 
-def _reversed_axes(steps: list[int]) -> list[int]:
-    return [axis for axis, step in enumerate(steps) if step < 0]
+_NO_PICKING = Picking(repeats=False)
 
 
-def _grid(plan: Plan, starts: jax.Array, points: tuple[jax.Array, ...]) -> tuple[tuple[Any, ...], list[int]]:
-    """An index of arrays and whole axes only, and the transposition from its result to NumPy's order of axes."""
-    point_axes = [-1 - axis for axis in range(len(keys.points_shape(points)))]
-    strided = [axis for axis, how in enumerate(plan.axes) if isinstance(how, Stride)]
-    whole = [axis for axis, how in enumerate(plan.axes) if how == WHOLE]
-    grid_axes = point_axes + strided
-    next_start, next_points = iter(starts), iter(points)
-    key: list[Any] = []
-    for axis, how in enumerate(plan.axes):
-        if isinstance(how, Stride):
-            line = next(next_start) + how.step * jnp.arange(how.size, dtype=starts.dtype)
-            key.append(line.reshape([how.size if other == axis else 1 for other in grid_axes]))
-        elif how == POINT:
-            key.append(next(next_start).reshape([1] * len(grid_axes)))
-        elif how == POINTS:
-            positions = next(next_points)
-            key.append(
-                positions.reshape((1,) * (len(point_axes) - positions.ndim) + positions.shape + (1,) * len(strided))
-            )
-        else:
-            key.append(slice(None))
-    picked = [axis for axis in range(len(plan.axes)) if axis not in whole]
-    grid_place = picked[0] if picked[-1] - picked[0] < len(picked) else 0
-    given = whole[:grid_place] + grid_axes + whole[grid_place:]
-    kept, place = sorted(whole + strided), keys.points_axis(plan)
-    return tuple(key), [given.index(axis) for axis in kept[:place] + point_axes + kept[place:]]
+def points_shape(points: Sequence[Any]) -> tuple[int, ...]:
+    """The shape that the index arrays broadcast to."""
+    if len(points) < 2:
+        return points[0].shape if points else ()
+    try:
+        return np.broadcast_shapes(*(positions.shape for positions in points))
+    except ValueError:
+        shapes = ", ".join(str(positions.shape) for positions in points)
+        raise IndexError(f"index arrays of shapes {shapes} do not broadcast together") from None
 
 
-def _getitem(x: jax.Array, starts: Any, *points: jax.Array, plan: Plan, shape: tuple[int, ...]) -> jax.Array:
-    if 0 in shape:
-        return jnp.zeros(shape, x.dtype)
-    x, starts = lax.expand_dims(x, plan.new_axes), digits.read(starts)
-    if points:
-        key, order = _grid(plan, starts, points)
-        return x.at[key].get(mode="promise_in_bounds" if plan.in_range else "fill").transpose(order)
-    corner, extent, steps = _window(plan, starts, x.shape)
-    if isinstance(starts, np.ndarray):
-        box = lax.slice(x, [int(start) for start in corner], [int(start) for start in np.add(corner, extent)])
-    else:
-        box = lax.dynamic_slice(x, corner, extent, allow_negative_indices=False)
-    box = lax.rev(box, _reversed_axes(steps))
-    return lax.slice(box, [0] * box.ndim, extent, [abs(step) for step in steps]).reshape(shape)
+def picked_shape(shape: tuple[int, ...], picking: Picking | None, points: Sequence[Any]) -> tuple[int, ...]:
+    if picking is None:
+        return shape
+    kept = [side for axis, side in enumerate(shape) if axis not in picking.axes]
+    return (*kept[: picking.place], *points_shape(points), *kept[picking.place :])
 
 
-def _setitem(
-    x: jax.Array, value: jax.Array, starts: jax.Array, *points: jax.Array, plan: Plan, shape: tuple[int, ...]
-) -> jax.Array:
-    if 0 in shape:
+def read(view: View, picking: Picking | None = None, points: Sequence[jax.Array] = ()) -> jax.Array:
+    """The elements of `view`, or those that `points` pick from it."""
+    x, layers, part = view.base, view.layers, view.part
+    if not (layers or part or picking):
         return x
-    sharding = jax.typeof(x).sharding
-    if sharding.mesh.explicit_axes:  # JAX would ask for a sharding of the window, but only that of `x` matters
-        write = functools.partial(_setitem, plan=plan, shape=shape)
-        with jax.sharding.use_abstract_mesh(sharding.mesh):
-            return jax.sharding.auto_axes(write, out_sharding=sharding)(x, value, starts, *points)
-    value = jnp.broadcast_to(_without_spare_axes(value.astype(x.dtype), len(shape)), shape)
-    target, starts = lax.expand_dims(x, plan.new_axes), digits.read(starts)
-    if points or any(isinstance(how, Stride) and abs(how.step) > 1 for how in plan.axes):
-        key, order = _grid(plan, starts, points)
-        mode = "promise_in_bounds" if plan.in_range else "drop"
-        target = target.at[key].set(value.transpose(np.argsort(order).tolist()), mode=mode, unique_indices=not points)
-    else:
-        corner, extent, steps = _window(plan, starts, target.shape)
-        box = lax.rev(value.reshape(extent), _reversed_axes(steps))
-        target = lax.dynamic_update_slice(target, box, corner, allow_negative_indices=False)
-    return target.reshape(x.shape)
+    if 0 in (shape := picked_shape(view.shape, picking, points)):
+        return jnp.zeros(shape, view.dtype)
+    for layer in layers[:-1]:
+        x = _read_layer(x, layer, _NO_PICKING, ())
+    x = _read_layer(x, layers_of(view)[-1], picking or _NO_PICKING, points)
+    return strong(getattr(x, part) if part else x)
 
 
-def _setitem_where(x: jax.Array, value: jax.Array, mask: jax.Array) -> jax.Array:
-    value = _without_spare_axes(value.astype(x.dtype), x.ndim - mask.ndim)
-    return jnp.where(lax.expand_dims(mask, range(mask.ndim, x.ndim)), value, x)
+def write(view: View, value: jax.Array, picking: Picking | None = None, points: Sequence[jax.Array] = ()) -> jax.Array:
+    """The base of `view`, with `value` broadcast into the elements that `read` would give."""
+    x, layers, part = view.base, view.layers, view.part
+    if 0 in (shape := picked_shape(view.shape, picking, points)) or x.size == 0:
+        return x
+    value = value.astype(view.dtype)
+    value = jnp.broadcast_to(value.reshape(value.shape[max(value.ndim - len(shape), 0) :]), shape)
+    if part:
+        old = read(View(x, layers), picking, points)
+        value = lax.complex(value, old.imag) if part == "real" else lax.complex(old.real, value)
+    return _write_layers(x, layers_of(view), value, picking or _NO_PICKING, points)
 
 
-def _without_spare_axes(value: jax.Array, ndim: int) -> jax.Array:
-    return value.reshape(value.shape[max(value.ndim - ndim, 0) :])
+def _write_layers(
+    x: jax.Array, layers: Sequence[Layer], value: jax.Array, picking: Picking, points: Sequence[jax.Array]
+) -> jax.Array:
+    first, last = layers[0], layers[-1]
+    if len(layers) == 1:
+        return _write_layer(x, last, value, picking, points)
+    if math.prod(first.frame.shape) <= _MOST_REWRITTEN * value.size:
+        inner = _write_layers(_read_layer(x, first, _NO_PICKING, ()), layers[1:], value, picking, points)
+        return _write_layer(x, first, inner, _NO_PICKING, ())
+    shape, source = layers[-2].frame.shape, _with_cuts_for_all_axes(last).frame.source
+    dtype = position_dtype((math.prod(shape),))
+    key, _, in_range = _key(last, picking, points, dtype, slices=False)
+    flat, inside = jnp.zeros(value.shape, dtype), jnp.ones((), bool)
+    for positions, side in zip(key, source, strict=True):
+        flat, inside = flat * side + positions, inside & (positions >= 0) & (positions < side)
+    outer = [flat // math.prod(shape[axis + 1 :]) % side for axis, side in enumerate(shape)]
+    if not in_range:
+        outer[0] = jnp.where(inside, outer[0], shape[0])
+    return _write_layers(x, layers[:-1], value, Picking(tuple(range(len(shape))), 0, in_range, picking.repeats), outer)
 
 
-def _fits(value_shape: tuple[int, ...], shape: tuple[int, ...]) -> bool:
-    padded = (1,) * (len(value_shape) - len(shape)) + shape
-    return all(side in (1, size) for side, size in zip(reversed(value_shape), reversed(padded), strict=False))
+def settled(updated: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """An array that was just written to, in `shape`, such that XLA moves no reshape into the write.
+
+    It does that where only axes of size 1 come or go. On a CPU the write then works in place even if its value comes
+    from elsewhere in the array.
+    """
+    if not CPU_OVERWRITES_SOURCES:
+        return updated.reshape(shape)
+    if [side for side in updated.shape if side != 1] != [side for side in shape if side != 1]:
+        updated = updated.reshape(shape)  # which is free only on this side of the barrier
+    return lax.platform_dependent(updated, cpu=lax.optimization_barrier, default=lambda x: x).reshape(shape)
 
 
-def storable(function: str, value: Any, dtype: DType) -> Any:
-    """`value` as an operand to store in `dtype`. Raises if its kind, or a concrete integer, would change."""
-    if type(value) in SCALAR_RANKS:
-        check_same_kind(function, common_dtype(dtype, value), dtype)
-        return scalar_as(function, value, dtype)
-    if isinstance(value, list | tuple | range):
-        value = jnp.asarray(value) if is_traced(value) else np.asarray(value) if len(value) else np.zeros(0, dtype)
-    if not isinstance(value, jax.Array | np.ndarray | np.generic):
-        raise TypeError(f"{function}: the value is of type {type(value).__name__}; it must be an array or a number")
-    if value.dtype == dtype:
-        return value
-    check_same_kind(function, value.dtype, dtype)
-    if isinstance(value, Tracer):
-        return value
-    if rank_of(dtype) == INTEGER and value.size and not np.can_cast(value.dtype, dtype):
-        on_host = np.asarray(value)
-        check_fits(function, int(on_host.min()), dtype)
-        check_fits(function, int(on_host.max()), dtype)
-    if isinstance(value, jax.Array):
-        return value
-    with np.errstate(over="ignore"):
-        return value.astype(dtype)
-
-
-def read(x: jax.Array, key: tuple[Any, ...]) -> jax.Array:
-    """`x[key]`."""
-    plan, starts, points, shape, count_axis = keys.parse([keys.as_entry(entry) for entry in key], x.shape)
-    if count_axis is not None:
-        raise keys.traced_mask_error()
-    if isinstance(x, Tracer) and not points and (jax.enable_x64.value or x.dtype.itemsize <= 4):
-        return strong(_getitem(x, starts, plan=plan, shape=shape))  # static slices batch and differentiate best
-    return execute(_getitem, (x, digits.spell(starts, x), *points), {"plan": plan, "shape": shape})
-
-
-def plan_write(x: jax.Array, key: tuple[Any, ...], value: Any) -> tuple[Formula, tuple[Any, ...], dict[str, Any]]:
-    """Check `x[key] = value`, and give the formula that does it, its operands after `x`, and its options."""
-    entries = [keys.as_entry(entry) for entry in key]
-    value = storable("__setitem__", value, x.dtype)
-    mask: Any = entries[0] if len(entries) == 1 else None
-    if keys.is_mask(mask) and mask.shape == x.shape[: mask.ndim] and _fits(value.shape, x.shape[mask.ndim :]):
-        return _setitem_where, (value, mask), {}  # every true element gets the same, so their number does not matter
-    plan, starts, points, shape, count_axis = keys.parse(entries, x.shape)
-    if count_axis is not None and ((1,) * len(shape) + value.shape)[count_axis - len(shape)] != 1:
-        raise keys.traced_mask_error()
-    if not _fits(value.shape, shape):
-        raise ValueError(
-            f"__setitem__: the value has shape {value.shape}, which does not broadcast to the selected shape {shape}"
+def _read_layer(x: jax.Array, layer: Layer, picking: Picking, points: Sequence[jax.Array]) -> jax.Array:
+    source, cuts, shape = layer.frame.source, layer.frame.cuts, layer.frame.shape
+    if 0 in source:  # only a traced index gets here
+        return jnp.full(picked_shape(shape, picking, points), missing_value(x.dtype))
+    if points or layer.frame.may_leave:
+        key, order, in_range = _key(layer, picking, points, position_dtype(source))
+        mode = "promise_in_bounds" if in_range else "fill"
+        return (
+            _with_axes_for(key, x.reshape(source)).at[key].get(mode=mode, wrap_negative_indices=False).transpose(order)
         )
-    return _setitem, (value, digits.spell(starts, x), *points), {"plan": plan, "shape": shape}
+    x, (corner, extent) = x.reshape(source), _box(layer)
+    steps = [abs(cut.step) for cut in cuts]
+    if not all(type(start) is int for start in corner):
+        x, corner = lax.dynamic_slice(x, _alike(corner, source), extent, allow_negative_indices=False), [0] * x.ndim
+    if extent != x.shape or set(steps) - {1}:
+        x = lax.slice(x, corner, [start + size for start, size in zip(corner, extent, strict=True)], steps)
+    x = lax.squeeze(_turned(x, cuts), [axis for axis, cut in enumerate(cuts) if cut.axis is None])
+    axes = [cut.axis for cut in cuts if cut.axis is not None]
+    x = lax.transpose(x, np.argsort(axes).tolist())
+    return lax.expand_dims(x, [axis for axis in range(len(shape)) if axis not in axes])
+
+
+def _write_layer(
+    x: jax.Array, layer: Layer, value: jax.Array, picking: Picking, points: Sequence[jax.Array]
+) -> jax.Array:
+    source, cuts, shape = layer.frame.source, layer.frame.cuts, layer.frame.shape
+    if points or layer.frame.may_leave or any(abs(cut.step) > 1 for cut in cuts):
+        key, order, in_range = _key(layer, picking, points, position_dtype(source))
+        mode, unique = "promise_in_bounds" if in_range else "drop", not picking.repeats
+        places, value = _with_axes_for(key, x.reshape(source)).at[key], value.transpose(np.argsort(order))
+        return settled(places.set(value, mode=mode, unique_indices=unique, wrap_negative_indices=False), x.shape)
+    axes = [cut.axis for cut in cuts if cut.axis is not None]
+    corner, extent = _box(layer)
+    box = _turned(
+        value.transpose(axes + [axis for axis in range(len(shape)) if axis not in axes]).reshape(extent), cuts
+    )
+    if extent == source:
+        return box.reshape(x.shape)
+    corner = _alike(corner, source)
+    return settled(lax.dynamic_update_slice(x.reshape(source), box, corner, allow_negative_indices=False), x.shape)
+
+
+def _box(layer: Layer) -> tuple[list[Any], tuple[int, ...]]:
+    """The first corner and the extent of the box around a layer's elements."""
+    cuts = layer.frame.cuts
+    corner = [start + cut.reach if cut.step < 0 else start for cut, start in zip(cuts, layer.starts, strict=True)]
+    return corner, tuple(cut.extent for cut in cuts)
+
+
+def _alike(corner: Sequence[Any], source: tuple[int, ...]) -> list[Any]:
+    dtype = position_dtype(source)
+    return [dtype.type(start) if type(start) is int else start.astype(dtype) for start in corner]
+
+
+def _turned(box: jax.Array, cuts: Sequence[Cut]) -> jax.Array:
+    axes = [axis for axis, cut in enumerate(cuts) if cut.step < 0]
+    return lax.rev(box, axes) if axes else box
+
+
+def _with_cuts_for_all_axes(layer: Layer) -> Layer:
+    """The same elements, with an axis of size 1 added to the source for each axis that the layer inserts."""
+    source, cuts, shape = layer.frame.source, layer.frame.cuts, layer.frame.shape
+    new = [Cut(1, 1, axis) for axis in range(len(shape)) if all(cut.axis != axis for cut in cuts)]
+    return Layer(frame(source + (1,) * len(new), (*cuts, *new), shape), layer.starts + (0,) * len(new))
+
+
+def _with_axes_for(key: Sequence[Any], x: jax.Array) -> jax.Array:
+    return lax.expand_dims(x, range(x.ndim, len(key)))
+
+
+def _key(
+    layer: Layer, picking: Picking, points: Sequence[jax.Array], dtype: DType, *, slices: bool = True
+) -> tuple[tuple[Any, ...], list[int], bool]:
+    """An index into the layer's source, the transposition from its result to NumPy's, and whether it is in range.
+
+    Axes are labelled by their number in the layer, and those of the index arrays from -1 down.
+    """
+    layer = _with_cuts_for_all_axes(layer)
+    source, cuts, shape = layer.frame.source, layer.frame.cuts, layer.frame.shape
+    of_points = list(range(-len(points_shape(points)), 0))
+    kept = [axis for axis in range(len(shape)) if axis not in picking.axes]
+    wanted = kept[: picking.place] + of_points + kept[picking.place :]
+    sliced = [
+        cut.axis for cut, side in zip(cuts, source, strict=True) if slices and cut.axis in kept and cut.is_whole(side)
+    ]
+    grid = [label for label in wanted if label not in sliced]
+
+    def spread(positions: jax.Array, labels: Sequence[int]) -> jax.Array:
+        sizes = dict(zip(reversed(labels), reversed(positions.shape), strict=False))
+        return positions.reshape([sizes.get(label, 1) for label in grid])
+
+    key: list[Any] = []
+    for side, cut, start in zip(source, cuts, layer.starts, strict=True):
+        if cut.axis in sliced:
+            key.append(slice(None))
+            continue
+        first = jnp.asarray(start, dtype) if type(start) is int else saturated(start, dtype)
+        if cut.axis is None:
+            key.append(spread(jnp.where(first < 0, first + side, first) if cut.origin == "index" else first, []))
+        elif cut.axis in kept:
+            key.append(spread(first + cut.step * lax.iota(dtype, cut.size), [cut.axis]))
+        else:
+            taken = points[picking.axes.index(cut.axis)].astype(dtype)
+            taken = jnp.where(taken < 0, taken + cut.size, taken)
+            if not cut.is_whole(side):
+                inside = picking.in_range or (taken >= 0) & (taken < cut.size)
+                taken = jnp.where(inside, first + cut.step * taken, -1)
+            key.append(spread(taken, of_points))
+    # NumPy's rule for where the axes of index arrays go.
+    places = [place for place, entry in enumerate(key) if not isinstance(entry, slice)]
+    place = places[0] if places[-1] - places[0] < len(places) else 0
+    given = sliced[:place] + grid + sliced[place:]
+    in_range = picking.in_range and all(cut.origin == "checked" for cut in cuts)
+    return tuple(key), [given.index(label) for label in wanted], in_range

@@ -39,9 +39,9 @@ def _reflected(name: str) -> Callable[[Any, Any], Any]:
 
 def _in_place(name: str) -> Callable[[Any, Any], Any]:
     def method(self: Any, other: Any, /) -> Any:
-        if not _is_operand(other):
+        if not (type(other) is type(self) or _is_operand(other)):
             return NotImplemented
-        self._assign(f"in-place {name}", getattr(namespace, name)(self, other))
+        namespace._in_place(name, self, other)
         return self
 
     method.__doc__ = f"Store ``{name}(self, other)`` in this array, whose shape and dtype stay as they are."

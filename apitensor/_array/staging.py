@@ -6,12 +6,12 @@ from jax.core import Tracer
 from jax.extend.core import get_opaque_trace_state
 
 with jax.core.eval_context():
-    _OUTSIDE = get_opaque_trace_state()
+    OUTSIDE = get_opaque_trace_state()
 
 
 def is_transformed() -> bool:
     """Whether any transformation is under way."""
-    return get_opaque_trace_state() != _OUTSIDE
+    return get_opaque_trace_state() != OUTSIDE
 
 
 def is_staged() -> bool:

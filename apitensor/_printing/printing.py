@@ -8,11 +8,12 @@ from typing import Any, Literal, get_args
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import Tracer
 
 from apitensor._array.arguments import as_count, check_choice
 from apitensor._array.array import Array
 from apitensor._array.boundary import ArrayLike, unwrap
+from apitensor._array.intake import is_tracer
+from apitensor._array.ownership import glimpse, inspecting
 from apitensor._printing.literals import matlab_literal, python_literal
 from apitensor._printing.summary import summary, without_elements
 
@@ -36,7 +37,7 @@ def format_array(x: ArrayLike, *, style: Style = "default", precision: int = 4) 
     """
     check_choice("format_array", "style", style, get_args(Style))
     precision = as_count("format_array", "precision", precision)
-    value = unwrap(x)
+    value = glimpse(x)
     if not _holds_numbers(value):
         dtype = f", with dtype {value.dtype}" if hasattr(value, "dtype") else ""
         raise TypeError(
@@ -44,8 +45,9 @@ def format_array(x: ArrayLike, *, style: Style = "default", precision: int = 4) 
             "it must be an apitensor, JAX or NumPy array of booleans or numbers"
         )
     name = "xp.Array" if isinstance(x, Array) else "jax.Array" if isinstance(x, jax.Array) else "np.array"
-    if absence := _absence(value):
-        return without_elements(name, value, absence)
+    if absence := "<traced>" if is_tracer(x) else inspecting(x, _absence):
+        return without_elements(name, x, absence)
+    value = unwrap(x)
     if style == "default":
         return summary(name, value, precision)
     return (python_literal if style == "python" else matlab_literal)(np.asarray(value))
@@ -69,7 +71,7 @@ def printoptions(
 
 def array_repr(x: Array) -> str:
     """`format_array` with the present options, for an `Array` that `jax.tree.map` may have put anything into."""
-    if not _holds_numbers(unwrap(x)):
+    if not _holds_numbers(glimpse(x)):
         return f"xp.Array({unwrap(x)!r})"
     style, precision = _options.get()
     return format_array(x, style=style, precision=precision)
@@ -93,8 +95,6 @@ def _holds_numbers(value: Any) -> bool:
 
 def _absence(value: Any) -> str | None:
     """Why the elements cannot be read, if they cannot."""
-    if isinstance(value, Tracer):
-        return "<traced>"
     if isinstance(value, jax.Array):
         if value.is_deleted():
             return "<deleted>"

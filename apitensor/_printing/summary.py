@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from apitensor._array.devices import device_of
 from apitensor._array.execution import execute
 
 # NumPy's defaults: arrays are shortened above this size, to this many elements at each end of an axis.
@@ -42,7 +41,7 @@ def without_elements(name: str, value: Any, stand_in: str) -> str:
     facts = f"shape={value.shape}, dtype={value.dtype}"
     if isinstance(value, np.ndarray | np.generic):
         facts += ", device=cpu"
-    elif stand_in != "<deleted>" and (device := device_of(value)) is not None:
+    elif stand_in not in ("<deleted>", "<traced>") and (device := value.device) is not None:
         facts += f", device={device.platform}:{device.id}" if isinstance(device, jax.Device) else f", device={device}"
     start = f"{name}({stand_in},"
     fits = len(start.rpartition("\n")[2]) + len(facts) + 2 <= _LINE_WIDTH

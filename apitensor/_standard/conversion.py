@@ -10,10 +10,13 @@ from jax.core import Tracer
 from apitensor._array import dtypes
 from apitensor._array.array import Array, wrap
 from apitensor._array.boundary import unwrap
-from apitensor._array.devices import Device, check_device, default_device, device_of
-from apitensor._array.dispatch import apply, apply_promoted, peek
+from apitensor._array.devices import Device, check_device, default_device
+from apitensor._array.dispatch import apply, apply_promoted
 from apitensor._array.dtypes import INTEGER, SCALAR_RANKS, DType, DTypeLike, as_dtype, rank_of
 from apitensor._array.execution import put, strong
+from apitensor._array.host_memory import mark_lent, snapshot
+from apitensor._array.intake import is_on, is_tracer, peek
+from apitensor._array.ownership import glimpse
 from apitensor._standard.data_types import check_keeps_imaginary, convert
 
 # Up to this size a compiled identity is the quickest way onto a device; beyond it, its extra copy costs more.
@@ -83,7 +86,10 @@ def _share(function: str, view: np.ndarray, device: Device) -> jax.Array | None:
     shared = put(function, view, device)
     if isinstance(shared, Tracer):
         return None
-    return shared if view.size == 0 or shared.unsafe_buffer_pointer() == view.ctypes.data else None
+    if view.size == 0 or shared.unsafe_buffer_pointer() == view.ctypes.data:
+        return mark_lent(shared)
+    shared.block_until_ready()  # JAX is making a copy after all, which must end while `view` is still there.
+    return None
 
 
 def _needs_copy(function: str, reason: str) -> ValueError:
@@ -98,20 +104,20 @@ _NOT_ALIGNED = f"XLA shares only GPU memory that is aligned to {_GPU_ALIGNMENT} 
 
 def _from_jax(function: str, obj: Any, dtype: DType | None, device: Device, copy: bool | None) -> Array:
     value = peek(function, obj)
-    converts = dtype is not None and dtype != value.dtype
-    moves = device is not None and device != device_of(value)
+    converts, moves = dtype is not None and dtype != value.dtype, not is_on(obj, device)
     if copy is False and converts:
         raise _needs_copy(function, f"the data is {value.dtype} and dtype is {dtype}")
-    if copy is False and moves and not isinstance(value, Tracer):
-        raise _needs_copy(function, f"the data is on {device_of(value)} and device is {device}")
+    if copy is False and moves and not is_tracer(obj):
+        raise _needs_copy(function, f"the data is on {obj.device} and device is {device}")
     weak = getattr(value, "weak_type", False)
     if isinstance(obj, Array) and not (converts or moves or copy or weak):
         return obj
-    value = unwrap(obj)
     if dtype is not None and converts:
-        value, copy = convert(value, dtype), False
-    elif weak:
-        value = _strong_alias(value)
+        value, copy = unwrap(convert(obj, dtype)), False
+    elif copy and isinstance(obj, Array) and not (weak or moves):
+        return obj.copy()
+    else:
+        value = _strong_alias(unwrap(obj)) if weak else unwrap(obj)
     return wrap(put(function, value, device, copy=bool(copy)) if moves or copy else value)
 
 
@@ -136,7 +142,7 @@ def asarray(
     """
     dtype = None if dtype is None else as_dtype("asarray", dtype)
     check_device("asarray", device)
-    if isinstance(obj, Array) and not isinstance(peek("asarray", obj), jax.Array):
+    if isinstance(obj, Array) and not isinstance(glimpse(obj), jax.Array):
         obj = unwrap(obj)  # `jax.device_get` leaves a NumPy array inside
     if isinstance(obj, Array | jax.Array):
         return _from_jax("asarray", obj, dtype, device, copy)
@@ -159,7 +165,7 @@ def asarray(
             raise _needs_copy("asarray", _UNSHAREABLE if dtype == view.dtype else f"{view.dtype} must become {dtype}")
         return wrap(shared)
     check_keeps_imaginary("asarray", view.dtype, dtype)
-    return wrap(_upload(np.array(view, dtype, order="C"), device))
+    return wrap(_upload(snapshot(view, dtype), device))
 
 
 def _from_host_dlpack(view: np.ndarray, device: Device, copy: bool | None) -> Array:

@@ -14,7 +14,7 @@ from apitensor._array.arguments import Shape, as_count, as_int, as_shape, check_
 from apitensor._array.array import Array, wrap
 from apitensor._array.boundary import ArrayLike, unwrap
 from apitensor._array.devices import Device, check_device, committed_device
-from apitensor._array.dispatch import apply, as_operand, peek, peek_array, promoted_dtype
+from apitensor._array.dispatch import apply
 from apitensor._array.dtypes import (
     BOOLEAN,
     INTEGER,
@@ -30,7 +30,8 @@ from apitensor._array.dtypes import (
     working_dtype,
 )
 from apitensor._array.execution import Formula, execute, name_of, put
-from apitensor._array.indexing import storable
+from apitensor._array.intake import as_operand, is_tracer, peek, peek_array, promoted_dtype, storable
+from apitensor._array.ownership import inspecting
 from apitensor._standard.conversion import integer_dtype
 from apitensor._standard.precision import true_divisor
 
@@ -75,9 +76,11 @@ def _like(function: str, x: Any, fill_value: Any, dtype: DTypeLike | None, devic
     model = peek_array(function, x)
     dtype = model.dtype if dtype is None else as_dtype(function, dtype)
     fill = _fill_operand(function, fill_value, dtype)
-    if isinstance(model, Tracer):  # JAX then carries over what it knows of the sharding
-        return create(_full_like, model, fill, dtype=dtype, device=device)
-    return create(_full, fill, shape=model.shape, dtype=dtype, device=device or committed_device(model))
+    if is_tracer(model):  # JAX then carries over what it knows of the sharding
+        return create(_full_like, unwrap(model), fill, dtype=dtype, device=device)
+    if device is None and (device := inspecting(model, committed_device)) and isinstance(model, Array):
+        device = model.device  # A view has a sharding of its own.
+    return create(_full, fill, shape=model.shape, dtype=dtype, device=device)
 
 
 def empty(shape: Shape, *, dtype: DTypeLike | None = None, device: Device | None = None) -> Array:

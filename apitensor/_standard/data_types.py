@@ -11,10 +11,11 @@ from apitensor._array import dtypes
 from apitensor._array.arguments import check_choice
 from apitensor._array.array import Array
 from apitensor._array.boundary import ArrayLike, unwrap, wrap_like
-from apitensor._array.devices import Device, check_device, device_of
-from apitensor._array.dispatch import Operand, apply, peek, peek_array
+from apitensor._array.devices import Device, check_device
+from apitensor._array.dispatch import Operand, apply
 from apitensor._array.dtypes import COMPLEX, INTEGER, KINDS, REAL, WIDE, DType, DTypeLike, as_dtype, rank_of
 from apitensor._array.execution import put
+from apitensor._array.intake import is_on, peek, peek_array
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ def convert(x: Any, dtype: DType) -> Any:
     """`x` in `dtype`, in a new buffer. Narrowing 64-bit data is the way out of the x64 error, so it works anywhere."""
     value = peek_array("astype", x)
     if value.dtype in WIDE and dtype not in WIDE and not jax.enable_x64.value:
-        if isinstance(value, jax.Array):
+        if not isinstance(value, np.ndarray | np.generic):
             with jax.ensure_compile_time_eval(), jax.enable_x64(True):
                 return apply(_astype, x, dtype=dtype)
         check_keeps_imaginary("astype", value.dtype, dtype)
@@ -66,8 +67,7 @@ def astype(x: ArrayLike, dtype: DTypeLike, /, *, copy: bool = True, device: Devi
     """`x` converted to `dtype`. With ``copy=False``, `x` itself if there is nothing to change."""
     dtype = as_dtype("astype", dtype)
     check_device("astype", device)
-    value = peek_array("astype", x)
-    if not copy and isinstance(x, Array | jax.Array) and value.dtype == dtype and device in (None, device_of(value)):
+    if not copy and isinstance(x, Array | jax.Array) and x.dtype == dtype and is_on(x, device):
         return x
     result = convert(x, dtype)
     return result if device is None else wrap_like(put("astype", unwrap(result), device), x)

@@ -4,14 +4,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from apitensor._array import extremes
+from apitensor._array.access import view_of
+from apitensor._array.array import Array, wrap_view
 from apitensor._array.boundary import ArrayLike
-from apitensor._array.dispatch import Operand, apply, binary, is_tracer, peek_array, unary, with_constants
-from apitensor._array.dtypes import INTEGER, SCALAR_RANKS, rank_of
+from apitensor._array.dispatch import Operand, apply, binary, unary, with_constants
+from apitensor._array.dtypes import COMPLEX, INTEGER, SCALAR_RANKS, rank_of
+from apitensor._array.intake import is_tracer, peek_array
+from apitensor._array.ownership import read_only
+from apitensor._array.windows import part_of
 from apitensor._standard import elementwise_formulas as formulas
 from apitensor._standard import mixed_integers
 
 # Up to here a power is a few multiplications, which is faster and exact. Each such exponent compiles once.
-_LARGEST_UNROLLED_POWER = 4
+LARGEST_UNROLLED_POWER = 4
 
 _NUMBER_OR_NONE = frozenset({*SCALAR_RANKS, type(None)})
 
@@ -177,8 +182,12 @@ def hypot(x1: Operand, x2: Operand, /) -> ArrayLike:
 
 
 def imag(x: ArrayLike, /) -> ArrayLike:
-    """The imaginary part of each element."""
-    return unary(jnp.imag, x)
+    """A view of the imaginary part of each element. For real `x`, zeros that cannot be written to."""
+    if type(x) is not Array:
+        return unary(jnp.imag, x)
+    if rank_of(x.dtype) == COMPLEX:
+        return wrap_view(part_of(view_of(x), "imag"))
+    return read_only(unary(jnp.imag, x), "it is the imaginary part of a real array")
 
 
 def isfinite(x: ArrayLike, /) -> ArrayLike:
@@ -289,7 +298,7 @@ def positive(x: ArrayLike, /) -> ArrayLike:
 def pow(x1: Operand, x2: Operand, /) -> ArrayLike:
     """``x1 ** x2``"""
     if type(x2) is int:
-        if 0 <= x2 <= _LARGEST_UNROLLED_POWER and rank_of(peek_array("pow", x1).dtype) >= INTEGER:
+        if 0 <= x2 <= LARGEST_UNROLLED_POWER and rank_of(peek_array("pow", x1).dtype) >= INTEGER:
             return unary(formulas.integer_power(x2), x1)
         if x2 < 0 and rank_of(peek_array("pow", x1).dtype) <= INTEGER:
             raise ValueError(f"pow: x2 is {x2}, but x1 holds integers; convert x1 to a floating dtype first")
@@ -297,8 +306,10 @@ def pow(x1: Operand, x2: Operand, /) -> ArrayLike:
 
 
 def real(x: ArrayLike, /) -> ArrayLike:
-    """The real part of each element."""
-    return unary(jnp.real, x)
+    """A view of the real part of each element."""
+    if type(x) is not Array:
+        return unary(jnp.real, x)
+    return wrap_view(part_of(view_of(x), "real")) if rank_of(x.dtype) == COMPLEX else x[...]
 
 
 def reciprocal(x: ArrayLike, /) -> ArrayLike:

@@ -9,7 +9,6 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from apitensor._array import extremes
-from apitensor._array.dispatch import peek
 from apitensor._array.dtypes import (
     COMPLEX,
     INTEGER,
@@ -23,6 +22,7 @@ from apitensor._array.dtypes import (
     scalar_as,
 )
 from apitensor._array.execution import Formula, compiled
+from apitensor._array.intake import peek
 from apitensor._array.integer_parts import is_rounded_by, split
 from apitensor._standard import complex_limits as limits
 from apitensor._standard.precision import rounded_once, true_divisor

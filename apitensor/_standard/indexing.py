@@ -5,23 +5,25 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.core import Tracer
 
-from apitensor._array import keys
 from apitensor._array.arguments import as_int, resolve_only_axis
 from apitensor._array.array import Array
-from apitensor._array.boundary import ArrayLike, wrap_like
-from apitensor._array.dispatch import apply, peek_array, with_constants
+from apitensor._array.boundary import ArrayLike, unwrap, wrap_like
+from apitensor._array.dispatch import apply, with_constants
 from apitensor._array.dtypes import INTEGER, DType, int32, rank_of
 from apitensor._array.execution import Formula, compiled, name_of
+from apitensor._array.intake import peek_array
+from apitensor._array.positions import checked_positions, position_dtype
 
 _CACHED_PLANS = 1024
 
 
 def integer_operand(function: str, argument: str, x: Any) -> Any:
     """The JAX or NumPy array behind `x`, which must hold integers."""
-    value = x._export() if type(x) is Array else peek_array(function, x)
-    if rank_of(value.dtype) != INTEGER:
+    value = x if type(x) is np.ndarray else unwrap(x) if type(x) is Array else peek_array(function, x)
+    if value.dtype.kind not in "iu" and rank_of(value.dtype) != INTEGER:
         raise TypeError(f"{function}: {argument} has dtype {value.dtype}; it must have an integer dtype")
     return value
 
@@ -43,14 +45,14 @@ def _plan(formula: Formula, shape: tuple[int, ...], axis: int | None, traced: bo
     """The program, the axis counted from the front, and the dtype of the positions."""
     axis = resolve_only_axis(name_of(formula), axis, len(shape))
     mode = "fill" if traced else "promise_in_bounds"
-    return compiled(formula, axis=axis, mode=mode), axis, keys.position_dtype(shape)
+    return compiled(formula, axis=axis, mode=mode), axis, position_dtype(shape)
 
 
 def _gather(function: str, formula: Formula, x: ArrayLike, indices: ArrayLike, axis: int | None) -> ArrayLike:
-    shape = peek_array(function, x).shape
+    shape = (x if type(x) is Array else peek_array(function, x)).shape
     given = integer_operand(function, "indices", indices)
     program, axis, dtype = _plan(formula, shape, axis, isinstance(given, Tracer))
-    positions = keys.checked_positions(given, shape[axis], axis, dtype)
+    positions = checked_positions(given, shape[axis], axis, dtype)
     if type(x) is Array and dtype is int32:
         return with_constants(program, x, positions)
     return apply(program, x, wrap_like(positions, indices))

@@ -7,13 +7,16 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
+from apitensor._array import windows
 from apitensor._array.arguments import Axes, as_axes, as_int, check_choice, check_ndim, resolve_axes
-from apitensor._array.boundary import ArrayLike
+from apitensor._array.boundary import ArrayLike, view_like
 from apitensor._array.dispatch import apply, apply_promoted
 from apitensor._array.dtypes import DType, DTypeLike, floating_dtype, working_dtype
 from apitensor._array.extremes import restore_nan
+from apitensor._array.indexing import read
 from apitensor._standard.decompositions import on_matrices
 from apitensor._standard.linear_algebra import vector_axis
+from apitensor._standard.manipulation import as_view
 from apitensor._standard.precision import rounded_once
 from apitensor._standard.scaling import is_too_small, mended, ratio, root_in_range, with_gradient
 from apitensor._standard.statistics import kept_if, terms, total_dtype
@@ -32,28 +35,18 @@ def cross(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> ArrayLike:
     return apply_promoted(_cross, x1, x2, axis=as_int("cross", "axis", axis))
 
 
-def _diagonal_of(function: str, x: jax.Array, offset: int) -> jax.Array:
-    # Indexing keeps -0 and infinities as they are, which JAX's multiplication by a mask does not everywhere.
-    check_ndim(function, "x", x.shape, 2)
-    row, column = max(-offset, 0), max(offset, 0)
-    length = min(x.shape[-2] - row, x.shape[-1] - column)
-    if length <= 0:
-        return jnp.zeros((*x.shape[:-2], 0), x.dtype)
-    along = jnp.arange(length)
-    return x.at[..., row + along, column + along].get(mode="promise_in_bounds", unique_indices=True)
-
-
-def _diagonal(x: jax.Array, *, offset: int) -> jax.Array:
-    return _diagonal_of("diagonal", x, offset)
-
-
 def diagonal(x: ArrayLike, /, *, offset: int = 0) -> ArrayLike:
-    """The diagonal of each matrix, `offset` places above the main one."""
-    return apply(_diagonal, x, offset=as_int("diagonal", "offset", offset))
+    """A view of the diagonal of each matrix, `offset` places above the main one."""
+    view = as_view("diagonal", x)
+    check_ndim("diagonal", "x", view.shape, 2)
+    return view_like(windows.diagonal(view, as_int("diagonal", "offset", offset)), x)
 
 
 def _trace(x: jax.Array, *, offset: int, dtype: DType) -> jax.Array:
-    return jnp.sum(terms("trace", _diagonal_of("trace", x, offset), dtype), -1, working_dtype(dtype)).astype(dtype)
+    check_ndim("trace", "x", x.shape, 2)
+    return jnp.sum(
+        terms("trace", read(windows.diagonal(windows.View(x), offset)), dtype), -1, working_dtype(dtype)
+    ).astype(dtype)
 
 
 def trace(x: ArrayLike, /, *, offset: int = 0, dtype: DTypeLike | None = None) -> ArrayLike:

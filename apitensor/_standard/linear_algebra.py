@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from apitensor._array.arguments import as_count, as_int, as_ints, check_ndim, resolve_axes, resolve_axis
-from apitensor._array.boundary import ArrayLike
-from apitensor._array.dispatch import apply_promoted, binary, unary
+from apitensor._array.boundary import ArrayLike, view_like
+from apitensor._array.dispatch import apply_promoted, binary
+from apitensor._standard.manipulation import as_view, permuted
 
 
 def _matmul(x1: jax.Array, x2: jax.Array) -> jax.Array:
@@ -24,14 +25,12 @@ def matmul(x1: ArrayLike, x2: ArrayLike, /) -> ArrayLike:
     return binary(_matmul, x1, x2)
 
 
-def _matrix_transpose(x: jax.Array) -> jax.Array:
-    check_ndim("matrix_transpose", "x", x.shape, 2)
-    return x.mT
-
-
 def matrix_transpose(x: ArrayLike, /) -> ArrayLike:
-    """`x` with its last two axes swapped."""
-    return unary(_matrix_transpose, x)
+    """A view of `x` with its last two axes swapped."""
+    view = as_view("matrix_transpose", x)
+    check_ndim("matrix_transpose", "x", view.shape, 2)
+    last = len(view.shape) - 1
+    return view_like(permuted(view, (*range(last - 1), last, last - 1)), x)
 
 
 def _tensordot(x1: jax.Array, x2: jax.Array, *, first: tuple[int, ...], second: tuple[int, ...]) -> jax.Array:

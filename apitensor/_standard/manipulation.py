@@ -1,5 +1,6 @@
-"""Changing the shape of arrays, joining them and splitting them. Every result is a copy."""
+"""Changing the shape of arrays, joining them and splitting them. What only rearranges an `Array` is a view."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -7,9 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.core import Tracer
 
+from apitensor._array import windows
+from apitensor._array.access import read_now, view_of
 from apitensor._array.arguments import (
     Axes,
     Shape,
@@ -22,11 +24,15 @@ from apitensor._array.arguments import (
     resolve_axis,
 )
 from apitensor._array.array import Array
-from apitensor._array.boundary import ArrayLike, unwrap, wrap_like
-from apitensor._array.dispatch import apply, apply_promoted, peek_array
+from apitensor._array.boundary import ArrayLike, unwrap, view_like, wrap_like
+from apitensor._array.dispatch import apply, apply_promoted
 from apitensor._array.execution import data_dependent_shape
-from apitensor._array.keys import position_dtype
+from apitensor._array.intake import peek_array
+from apitensor._array.positions import position_dtype
+from apitensor._array.windows import View
 from apitensor._standard.indexing import integer_operand
+
+_CACHED_SHAPES = 1024
 
 
 def broadcast_shapes(*shapes: tuple[int | None, ...]) -> tuple[int | None, ...]:
@@ -80,44 +86,52 @@ def concat(arrays: Sequence[ArrayLike], /, *, axis: int | None = 0) -> ArrayLike
     return apply_promoted(_concat, *_listed("concat", arrays), axis=axis)
 
 
-def _expand_dims(x: jax.Array, *, axes: tuple[int, ...]) -> jax.Array:
-    return lax.expand_dims(x, resolve_axes("expand_dims", axes, x.ndim + len(axes)))
+def as_view(function: str, x: Any) -> View:
+    """All of an array of any kind."""
+    return view_of(x if type(x) is Array else peek_array(function, x))
+
+
+def permuted(view: View, order: Sequence[int]) -> View:
+    return windows.narrowed(view, windows.permutation(view.shape, tuple(order)))
 
 
 def expand_dims(x: ArrayLike, /, axis: int | tuple[int, ...] = 0) -> ArrayLike:
-    """`x` with new axes of size 1, at these positions of the result."""
-    return apply(_expand_dims, x, axes=as_ints("expand_dims", "axis", axis))
-
-
-def _flip(x: jax.Array, *, axes: tuple[int, ...] | None) -> jax.Array:
-    return lax.rev(x, resolve_axes("flip", axes, x.ndim))
+    """A view of `x` with new axes of size 1, at these positions of the result."""
+    view, axes = as_view("expand_dims", x), as_ints("expand_dims", "axis", axis)
+    shape = list(view.shape)
+    for new_axis in sorted(resolve_axes("expand_dims", axes, len(shape) + len(axes))):
+        shape.insert(new_axis, 1)
+    return view_like(windows.reshaped(view, tuple(shape)), x)
 
 
 def flip(x: ArrayLike, /, *, axis: Axes = None) -> ArrayLike:
-    """`x` in reverse order along `axis`, by default along all of them."""
-    return apply(_flip, x, axes=as_axes("flip", axis))
-
-
-def _moveaxis(x: jax.Array, *, source: tuple[int, ...], destination: tuple[int, ...]) -> jax.Array:
-    source = resolve_axes("moveaxis", source, x.ndim, "source")
-    return jnp.moveaxis(x, source, resolve_axes("moveaxis", destination, x.ndim, "destination"))
+    """A view of `x` in reverse order along `axis`, by default along all of them."""
+    view = as_view("flip", x)
+    axes = resolve_axes("flip", as_axes("flip", axis), len(view.shape))
+    return view_like(windows.narrowed(view, windows.reversal(view.shape, axes)), x)
 
 
 def moveaxis(x: ArrayLike, source: int | tuple[int, ...], destination: int | tuple[int, ...], /) -> ArrayLike:
-    """`x` with the axes `source` moved to `destination`; the others keep their order."""
-    source, destination = as_ints("moveaxis", "source", source), as_ints("moveaxis", "destination", destination)
-    return apply(_moveaxis, x, source=source, destination=destination)
-
-
-def _permute_dims(x: jax.Array, *, axes: tuple[int, ...]) -> jax.Array:
-    if len(axes) != x.ndim:
-        raise ValueError(f"permute_dims: axes is {axes}; it must name each of the {x.ndim} axes of x once")
-    return lax.transpose(x, resolve_axes("permute_dims", axes, x.ndim, "axes"))
+    """A view of `x` with the axes `source` moved to `destination`; the others keep their order."""
+    view = as_view("moveaxis", x)
+    moved, places = (
+        resolve_axes("moveaxis", as_ints("moveaxis", argument, axes), len(view.shape), argument)
+        for argument, axes in (("source", source), ("destination", destination))
+    )
+    if len(moved) != len(places):
+        raise ValueError(f"moveaxis: source is {source} and destination is {destination}; they must be as long")
+    order = [axis for axis in range(len(view.shape)) if axis not in moved]
+    for place, axis in sorted(zip(places, moved, strict=True)):
+        order.insert(place, axis)
+    return view_like(permuted(view, order), x)
 
 
 def permute_dims(x: ArrayLike, /, axes: tuple[int, ...]) -> ArrayLike:
-    """`x` with its axes in the order `axes`."""
-    return apply(_permute_dims, x, axes=as_ints("permute_dims", "axes", axes))
+    """A view of `x` with its axes in the order `axes`."""
+    view, axes = as_view("permute_dims", x), as_ints("permute_dims", "axes", axes)
+    if len(axes) != len(view.shape):
+        raise ValueError(f"permute_dims: axes is {axes}; it must name each of the {len(view.shape)} axes of x once")
+    return view_like(permuted(view, resolve_axes("permute_dims", axes, len(axes), "axes")), x)
 
 
 def _repeat(x: jax.Array, *counts: jax.Array, each: int | None, total: int | None, axis: int | None) -> jax.Array:
@@ -144,10 +158,7 @@ def repeat(x: ArrayLike, repeats: int | ArrayLike, /, *, axis: int | None = None
     return wrap_like(unwrap(result), x, repeats)
 
 
-def _reshape(x: jax.Array, *, shape: tuple[int, ...]) -> jax.Array:
-    return lax.reshape(x, _resolve_shape(shape, x.size))
-
-
+@functools.lru_cache(maxsize=_CACHED_SHAPES)
 def _resolve_shape(shape: tuple[int, ...], size: int) -> tuple[int, ...]:
     known = math.prod(side for side in shape if side != -1)
     resolved = tuple(size // known if side == -1 and known else side for side in shape)
@@ -159,14 +170,18 @@ def _resolve_shape(shape: tuple[int, ...], size: int) -> tuple[int, ...]:
 def reshape(x: ArrayLike, /, shape: Shape, *, copy: bool | None = None) -> ArrayLike:
     """The elements of `x`, row by row, in `shape`. One size may be -1.
 
-    There are no views, so ``copy=False`` raises for an `Array` unless its shape stays the same.
+    It is a view wherever NumPy gives one, unless ``copy=True``. Elsewhere it is a copy, and ``copy=False`` raises.
     """
-    shape = as_ints("reshape", "shape", shape)
-    if copy is False and isinstance(x, Array):
-        if _resolve_shape(shape, x.size) == x.shape:
-            return x
-        raise ValueError("reshape: copy is False, but an Array has no views to write through; pass copy=None")
-    return apply(_reshape, x, shape=shape)
+    view = as_view("reshape", x)
+    shape = _resolve_shape(as_ints("reshape", "shape", shape), view.size)
+    if not copy and not windows.needs_copy(view, shape):
+        return view_like(windows.reshaped(view, shape), x)
+    if copy is False:
+        raise ValueError(
+            f"reshape: copy is False, but x is a view whose elements are not evenly spaced along the axes of {shape}; "
+            "pass copy=None to allow a copy"
+        )
+    return wrap_like(read_now(windows.reshaped(view, shape)), x)
 
 
 def _roll(x: jax.Array, shifts: jax.Array, *, axes: tuple[int, ...] | None) -> jax.Array:
@@ -185,16 +200,13 @@ def roll(x: ArrayLike, /, shift: int | tuple[int, ...], *, axis: Axes = None) ->
     return apply(_roll, x, np.array(reduced, position_dtype(sizes)), axes=axes)
 
 
-def _squeeze(x: jax.Array, *, axes: tuple[int, ...]) -> jax.Array:
-    resolved = resolve_axes("squeeze", axes, x.ndim)
-    if any(x.shape[axis] != 1 for axis in resolved):
-        raise ValueError(f"squeeze: axis is {axes} and x has shape {x.shape}; only axes of size 1 can go")
-    return lax.squeeze(x, resolved)
-
-
 def squeeze(x: ArrayLike, /, axis: int | tuple[int, ...]) -> ArrayLike:
-    """`x` without the given axes, which must have size 1."""
-    return apply(_squeeze, x, axes=as_ints("squeeze", "axis", axis))
+    """A view of `x` without the given axes, which must have size 1."""
+    view, given = as_view("squeeze", x), as_ints("squeeze", "axis", axis)
+    axes = resolve_axes("squeeze", given, len(view.shape))
+    if any(view.shape[one] != 1 for one in axes):
+        raise ValueError(f"squeeze: axis is {given} and x has shape {view.shape}; only axes of size 1 can go")
+    return view_like(windows.reshaped(view, tuple(side for one, side in enumerate(view.shape) if one not in axes)), x)
 
 
 def _stack(*arrays: jax.Array, axis: int) -> jax.Array:
@@ -218,10 +230,11 @@ def tile(x: ArrayLike, repetitions: tuple[int, ...], /) -> ArrayLike:
 
 
 def _unstack(x: jax.Array, *, axis: int) -> tuple[jax.Array, ...]:
-    axis = resolve_axis("unstack", axis, x.ndim)
     return tuple(jnp.unstack(x, axis=axis)) if x.shape[axis] else ()
 
 
 def unstack(x: ArrayLike, /, *, axis: int = 0) -> tuple[ArrayLike, ...]:
-    """The entries of `x` along `axis`, each without that axis."""
-    return apply(_unstack, x, axis=as_int("unstack", "axis", axis))
+    """The entries of `x` along `axis`, each without that axis: views, or as in NumPy, copies of single elements."""
+    ndim = peek_array("unstack", x).ndim
+    axis = resolve_axis("unstack", axis, ndim)
+    return tuple(moveaxis(x, axis, 0)) if type(x) is Array and ndim > 1 else apply(_unstack, x, axis=axis)

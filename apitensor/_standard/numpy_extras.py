@@ -9,11 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 
-from apitensor._array import keys
 from apitensor._array.arguments import Shape, as_shape, check_choice
 from apitensor._array.boundary import ArrayLike, unwrap, wrap_like
 from apitensor._array.devices import committed_device
-from apitensor._array.dispatch import Operand, apply, as_operand, promoted_dtype
+from apitensor._array.dispatch import Operand, apply
 from apitensor._array.dtypes import (
     REAL,
     WIDE,
@@ -27,6 +26,8 @@ from apitensor._array.dtypes import (
     working_dtype,
 )
 from apitensor._array.execution import put
+from apitensor._array.intake import as_operand, promoted_dtype
+from apitensor._array.positions import checked_positions, position_dtype
 from apitensor._standard.conversion import asarray
 from apitensor._standard.elementwise import add, multiply, subtract
 from apitensor._standard.indexing import integer_operand
@@ -74,7 +75,7 @@ def array_equal(a1: Operand, a2: Operand, equal_nan: bool = False) -> ArrayLike:
 
 
 def _flat_dtype(shape: tuple[int, ...]) -> DType:
-    return promote_types(index_dtype(), keys.position_dtype((math.prod(shape),)))
+    return promote_types(index_dtype(), position_dtype((math.prod(shape),)))
 
 
 def _strides(shape: tuple[int, ...], order: str) -> list[int]:
@@ -88,7 +89,7 @@ def _within(function: str, argument: str, x: Any, size: int, mode: str, dtype: D
         if mode == "wrap":
             value = value if value.dtype.itemsize > dtype.itemsize else value.astype(promote_types(value.dtype, dtype))
             return (value % size).astype(dtype)
-        value = keys.checked_positions(value, size, 0, dtype)
+        value = checked_positions(value, size, 0, dtype)
         return value if mode == "raise" else jnp.clip(value, 0, size - 1)
     host = np.asarray(value, None if value.dtype == np.uint64 else np.int64)
     if host.size and mode == "raise" and not 0 <= host.min() <= host.max() < size:

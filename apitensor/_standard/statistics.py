@@ -11,7 +11,7 @@ from jax import lax
 from apitensor._array import dtypes
 from apitensor._array.arguments import Axes, as_axes, as_int, resolve_axes, resolve_only_axis
 from apitensor._array.boundary import ArrayLike
-from apitensor._array.dispatch import apply, is_tracer, peek_array
+from apitensor._array.dispatch import apply
 from apitensor._array.dtypes import (
     COMPLEX,
     INTEGER,
@@ -25,6 +25,7 @@ from apitensor._array.dtypes import (
     working_dtype,
 )
 from apitensor._array.extremes import restore_nan
+from apitensor._array.intake import is_tracer, peek_array
 from apitensor._standard.data_types import check_keeps_imaginary
 from apitensor._standard.precision import rounded_once, true_divisor
 from apitensor._standard.scaling import Reduction, ratio, root_in_range, with_gradient, without_overflow

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from apitensor._array.array import Array, wrap
+from apitensor._array.access import compute
+from apitensor._array.array import Array, is_window
 from apitensor._array.boundary import ArrayLike, unwrap, wrap_like
 from apitensor._array.dtypes import INTEGER, REAL, SCALAR_RANKS, DType, common_dtype, rank_of, working_dtype
-from apitensor._array.execution import execute
-from apitensor._array.scalar_arguments import take_arguments
+from apitensor._array.intake import take_arguments
 from apitensor._formula.scalar_function import ScalarFunction, is_tracing_elementwise, trace_rounding_once, traced_once
 from apitensor.nn._fused import apply_fused
 from apitensor.pallas.nn.fusion import Port
@@ -79,7 +79,7 @@ def call(
     plain = parts is None and summed is None
     if plain and out is None and is_tracing_elementwise():
         return wrap_like(function(*map(unwrap, operands)), *operands)
-    if plain and has_windows(operands, out):
+    if plain and (has_windows(operands, out) or any(map(is_window, operands))):
         return apply_as(name, function, operands, out)
     operands = without_windows(operands)
     values, types = take_arguments(name, operands)
@@ -107,15 +107,12 @@ def bind(
 ) -> list[jax.Array]:
     """The last axis of each array holds that many ``parts``. The results are summed over the axes ``summed``."""
     options = {"function": function, "dtypes": tuple(dtypes), "parts": tuple(parts), "summed": summed or ()}
-    return execute(_formula(name), arrays, options)
+    return compute(_formula(name), arrays, options)
 
 
 def like(results: Sequence[jax.Array], operands: Sequence[Any]) -> Any:
     """One result, or a tuple of several, as `Array`s if an operand is one."""
-    handles = [x for x in operands if isinstance(x, Array)]
-    for handle in handles:
-        handle._was_read(results)
-    wrapped = tuple(map(wrap, results) if handles else results)
+    wrapped = tuple(wrap_like(result, *operands) for result in results)
     return wrapped if len(wrapped) > 1 else wrapped[0]
 
 

@@ -5,9 +5,10 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from apitensor._array.array import is_window
 from apitensor._array.boundary import unwrap
 from apitensor._array.dtypes import HALF
-from apitensor._array.scalar_arguments import take_arguments
+from apitensor._array.intake import take_arguments
 from apitensor._formula.scalar_function import is_tracing_elementwise, trace_rounding_once
 from apitensor.nn._call import Destination, bind, has_windows, like
 from apitensor.nn._fused import of_captured_too
@@ -40,6 +41,8 @@ def fuse(fn: Callable[..., Any]) -> Callable[..., Any]:
             return fn(*operands)
         values, types = take_arguments("fuse", operands)
         function, captured, dtypes = trace_rounding_once(fn, types, "fuse: fn", several_results=True)
+        if len(dtypes) == 1 and any(map(is_window, operands)):
+            return apply_as("fuse", fn, operands, None)
         if shapes := [x.shape for x in captured if x.shape]:
             raise TypeError(f"fuse: fn captures an array of shape {shapes[0]}; it may capture only scalars")
         function = of_captured_too(function, fast=all(dtype in HALF for dtype in dtypes))

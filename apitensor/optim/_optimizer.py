@@ -11,8 +11,7 @@ import jax.numpy as jnp
 
 from apitensor._array.boundary import unwrap, wrap_like
 from apitensor._array.dtypes import working_dtype
-from apitensor._array.execution import execute, is_traced
-from apitensor._array.operands import keeping_width
+from apitensor._array.execution import execute, is_traced, keeping_width
 from apitensor._primitive.sharding import full_like
 from apitensor.optim._checks import as_number, as_scalar, check_grads, check_params, parameter_arrays
 from apitensor.optim._formula import moment_names

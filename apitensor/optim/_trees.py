@@ -8,6 +8,7 @@ import numpy as np
 
 from apitensor._array.array import Array
 from apitensor._array.boundary import unwrap
+from apitensor._array.intake import as_jax
 
 
 def is_leaf(node: Any) -> bool:
@@ -25,11 +26,13 @@ def paths(structure: Any) -> list[str]:
 
 
 def as_array(function: str, argument: str, structure: Any, index: int, leaf: Any) -> Any:
-    """Leaf ``index`` of a tree as a JAX array. NumPy data and Python numbers are taken as `jit` takes them."""
+    """Leaf ``index`` of a tree as a JAX array. A Python number is taken as `jit` takes it."""
     leaf = unwrap(leaf)
     if isinstance(leaf, jax.Array) or getattr(leaf, "dtype", None) == jax.dtypes.float0:
         return leaf
-    if isinstance(leaf, int | float | complex) or (isinstance(leaf, np.ndarray | np.generic) and _is_numeric(leaf)):
+    if isinstance(leaf, np.ndarray | np.generic) and _is_numeric(leaf):
+        return as_jax(function, argument, leaf)
+    if isinstance(leaf, int | float | complex):
         return jnp.asarray(leaf)
     raise TypeError(
         f"{function}: {argument}{paths(structure)[index]} is of type {type(leaf).__name__}; it must be a numeric array"

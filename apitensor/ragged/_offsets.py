@@ -11,7 +11,8 @@ from jax.core import Tracer
 
 from apitensor._array.arguments import as_int
 from apitensor._array.boundary import unwrap
-from apitensor._array.operands import missing_value, saturate_to_int32
+from apitensor._array.dtypes import int32, missing_value
+from apitensor._array.positions import saturated
 from apitensor._primitive.report import report_unless
 from apitensor.pallas.ragged.pairs import MOST_ENTRIES, PairShape
 
@@ -31,7 +32,7 @@ def as_integers(function: str, argument: str, value: Any) -> Integers:
         raise TypeError(f"{function}: {argument} has dtype {value.dtype}; it must hold integers")
     if value.ndim != 1:
         raise ValueError(f"{function}: {argument} has shape {value.shape}; it must have one axis")
-    return saturate_to_int32(value) if isinstance(value, Tracer) else value
+    return saturated(value, int32) if isinstance(value, Tracer) else value
 
 
 def on_device(offsets: Integers) -> jax.Array:

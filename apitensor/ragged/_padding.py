@@ -9,8 +9,7 @@ from jax import lax
 
 from apitensor._array.boundary import unwrap
 from apitensor._array.dtypes import SCALAR_RANKS
-from apitensor._array.indexing import storable
-from apitensor._array.operands import as_jax
+from apitensor._array.intake import as_jax, storable
 from apitensor._primitive.report import report_unless
 from apitensor.pallas.ragged.pairs import PairShape
 from apitensor.ragged._offsets import (

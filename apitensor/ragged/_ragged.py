@@ -12,8 +12,9 @@ from jax.tree_util import GetAttrKey
 
 from apitensor._array.arguments import as_count, check_ndim
 from apitensor._array.boundary import ArrayLike, unwrap, wrap_like
-from apitensor._array.execution import execute
-from apitensor._array.operands import as_jax, concrete, keeping_width
+from apitensor._array.execution import execute, keeping_width
+from apitensor._array.intake import as_jax
+from apitensor._array.operands import concrete
 from apitensor._stored_form import STORED_FORMS, StoredForm
 from apitensor.ragged import _padding
 from apitensor.ragged._offsets import (

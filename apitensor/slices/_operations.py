@@ -1,8 +1,6 @@
 """`apply`, and the operations that are cases of it."""
 
-import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -10,19 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from apitensor._array.array import Array, wrap
-from apitensor._array.boundary import ArrayLike
-from apitensor._array.dtypes import SCALAR_RANKS, WIDE, DType, Scalar, check_same_kind, int32, int64
-from apitensor._array.execution import execute, is_traced, put
-from apitensor._array.indexing import storable
-from apitensor._array.operands import missing_value
-from apitensor._array.scalar_arguments import take_arguments
+from apitensor._array.access import compute_on_views, overlaps, store
+from apitensor._array.array import Array
+from apitensor._array.boundary import ArrayLike, wrap_like
+from apitensor._array.dtypes import SCALAR_RANKS, DType, Scalar
+from apitensor._array.intake import storable, take_arguments
+from apitensor._array.windows import View
 from apitensor._formula.scalar_function import ScalarFunction, trace_rounding_once
-from apitensor._primitive.report import report_unless
-from apitensor.pallas.slices.windows import Plan
-from apitensor.slices import _rules, _xla
-from apitensor.slices._plan import common_shape, make_plan
-from apitensor.slices._window import View, Window
+from apitensor.slices._plan import operate
+from apitensor.slices._window import Indexer, Window
 
 Operand: TypeAlias = Window | ArrayLike | Scalar
 Destination: TypeAlias = Window | ArrayLike
@@ -31,9 +25,9 @@ Destination: TypeAlias = Window | ArrayLike
 def apply(fn: Callable[..., Any], /, *operands: Operand, out: Destination | None = None) -> ArrayLike:
     """``out = fn(*operands)`` in one pass, for any elementwise ``fn``.
 
-    The operands are windows, arrays or scalars, and broadcast to the shape of ``out``; they are all read before
-    anything is written. The result is the whole updated array, or a new array when there is no ``out``. An `Array`
-    is also updated in place. An element that a traced start puts outside its array is skipped.
+    The operands are arrays, views, windows or scalars, and broadcast to the shape of ``out``; they are all read before
+    anything is written. The result is ``out``'s whole array with the new values, or a new array when there is no
+    ``out``. An `Array` is updated in place. An element that a traced start puts outside its array is skipped.
 
     >>> from apitensor.slices import view
     >>> x = jnp.array([1.0, 2.0, 3.0, 4.0])
@@ -98,67 +92,45 @@ def _check_destination(name: str, out: Any) -> None:
 
 
 def _to_store(name: str, value: Any, out: Any) -> Any:
-    """A Python number goes straight to the dtype of ``out``, which must hold it."""
+    """A Python number or NumPy data goes straight to the dtype of ``out``, which must hold it."""
     _check_destination(name, out)
-    if type(value) not in SCALAR_RANKS:
-        return value
-    dtype = jax.dtypes.canonicalize_dtype(out.dtype) if isinstance(_array_of(out), np.ndarray) else out.dtype
-    stored = storable(name, value, dtype)
-    return put(name, stored) if dtype in WIDE else stored  # NumPy's 64 bits would be narrowed
+    return storable(name, value, out.dtype) if type(value) in SCALAR_RANKS or isinstance(value, np.ndarray) else value
 
 
 def _array_of(x: Any) -> Any:
     return x._array if isinstance(x, Window) else x
 
 
+def _elements_of(x: Any) -> Any:
+    return x._view if isinstance(x, Window) else x
+
+
 def apply_as(name: str, fn: Callable[..., Any], operands: Sequence[Any], out: Any) -> Any:
     """`apply`, under the name that errors should show."""
     if out is not None:
         _check_destination(name, out)
-    given = [*operands] if out is None else [*operands, out]
-    if any(isinstance(x, View) for x in operands):
+    if any(isinstance(x, Indexer) for x in operands):
         raise TypeError(f"{name}: an operand is a view with no index; write view(x)[...], or pass x itself")
-    owners = [_array_of(x) for x in given]
-    values, types = take_arguments(name, owners, inputs=len(operands))
-    windows = [
-        dataclasses.replace(x, _array=value) if isinstance(x, Window) else value
-        for x, value in zip(given, values, strict=True)
-    ]
-    sources, target = windows[: len(operands)], None if out is None else windows[-1]
-    shape = common_shape(name, sources, target)
+    sources, types = take_arguments(name, list(map(_elements_of, operands)))
     function, captured, (dtype,) = trace_rounding_once(fn, types, f"{name}: fn")
-    if target is not None:
-        check_same_kind(name, dtype, target.dtype)
-        dtype = target.dtype
-    eager = not is_traced((values, captured, [x._cuts for x in given if isinstance(x, Window)]))
-    plan, arrays, starts = make_plan(shape, captured, sources, target, eager=eager)
-    if eager:  # One transfer to the device serves them all.
-        starts = [np.array(starts, int32 if max(starts) < 2**31 else int64)] if starts else []
-
-    formula, options = _formula(name), {"plan": plan, "function": function, "dtype": dtype}
-    in_place = out is not None and isinstance(owners[-1], Array)
-    if in_place:
-        owners[-1]._update(formula, *arrays[1:], *starts, **options)
-    result = owners[-1]._value if in_place else execute(formula, (*arrays, *starts), options)
-    handles = [x for x in owners if isinstance(x, Array)]
-    for handle in handles:
-        handle._was_read(result)
-    return owners[-1] if in_place else wrap(result) if handles else result
+    sources, options = [*captured, *sources], {"function": function, "dtype": dtype, "overlaps": False}
+    if out is None:
+        return wrap_like(
+            compute_on_views(_formula(name, False), sources, options, fixed=True), *map(_array_of, operands)
+        )
+    target = _elements_of(out)
+    options["overlaps"] = overlaps(target, sources)
+    if isinstance(_array_of(out), Array):
+        store(_formula(name, True), target, sources, options, fixed=True)
+        return _array_of(out)
+    result = compute_on_views(_formula(name, True), (target, *sources), options, fixed=True)
+    return wrap_like(result, *map(_array_of, operands))
 
 
 @functools.cache
-def _formula(name: str) -> Callable[..., jax.Array]:
-    def formula(*operands: jax.Array, plan: Plan, function: ScalarFunction, dtype: DType) -> jax.Array:
-        arrays = operands[: plan.arrays]
-        starts = [start for group in operands[plan.arrays :] for start in (group if group.ndim else [group])]
-        if math.prod(plan.shape) == 0:
-            return jnp.zeros(plan.shape, dtype) if plan.target is None else arrays[0]
-        if plan.may_leave:
-            message = f"{name}: a traced start puts part of a window outside its array"
-            report_unless(_xla.is_all_inside(plan, arrays, starts), message)
-        if any(arrays[x.array].size == 0 for x in plan.placements if x.runs):
-            return jnp.full(plan.shape, missing_value(dtype)) if plan.target is None else arrays[0]
-        return _rules.apply(*arrays, *starts, plan=plan, function=function, dtype=dtype)
+def _formula(name: str, has_target: bool) -> Callable[..., jax.Array]:
+    def formula(*views: View, function: ScalarFunction, dtype: DType, overlaps: bool) -> jax.Array:
+        return operate(name, function, dtype, views[0] if has_target else None, views[has_target:], overlaps)
 
     formula.__name__ = name
     return formula

@@ -1,14 +1,20 @@
-"""From windows to the static plan of an operation and its operands."""
+"""From views to the static plan of an operation and its operands."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.core import Tracer
 
-from apitensor.pallas.slices.windows import Placement, Plan, Run, whole
-from apitensor.slices._window import Cut, Window
+from apitensor._array import indexing
+from apitensor._array.dtypes import DType, check_same_kind, missing_value
+from apitensor._array.windows import View, layers_of, number
+from apitensor._formula.scalar_function import ScalarFunction
+from apitensor._primitive.report import report_unless
+from apitensor.pallas.slices.windows import Placement, Plan, Run
+from apitensor.slices import _rules, _xla
 
 
 def common_shape(function: str, operands: Sequence[Any], out: Any) -> tuple[int, ...]:
@@ -30,63 +36,66 @@ def common_shape(function: str, operands: Sequence[Any], out: Any) -> tuple[int,
     return out.shape
 
 
-def make_plan(
-    shape: tuple[int, ...], captured: Sequence[Any], sources: Sequence[Any], out: Any, *, eager: bool
-) -> tuple[Plan, list[Any], list[Any]]:
-    """The plan, its arrays and its starts. Sources and ``out`` are windows or arrays.
+def operate(
+    name: str, function: ScalarFunction, dtype: DType, target: View | None, sources: Sequence[View], overlaps: bool
+) -> jax.Array:
+    """The base of ``target`` with the function's values in it, or with no target, those values.
 
-    An array that comes several times is one operand: XLA would copy the destination if it came twice. In ``eager``
-    code concrete starts are operands too, so that a new position compiles nothing.
+    The views are of JAX arrays, and the first sources are the scalars that the function captured. It gives ``dtype``.
     """
-    arrays: list[Any] = []
-    starts: list[Any] = []
-
-    def place(x: Any) -> Placement:
-        if not isinstance(x, Window):
-            return whole(_number(arrays, x), x.shape)
-        return Placement(_number(arrays, x._array), tuple(_run(cut, x.ndim, starts) for cut in x._cuts))
-
-    def with_operands(window: Placement) -> Placement:
-        runs = list(window.runs)
-        for axis, (run, side) in enumerate(zip(runs, arrays[window.array].shape, strict=False)):
-            if abs(run.reach) + 1 < side:
-                runs[axis] = run._replace(origin="checked", start=len(starts))
-                starts.append(run.start)
-        return window._replace(runs=tuple(runs))
-
-    target = None if out is None else place(out)
-    windows = [Placement(_number(arrays, x), ()) for x in captured] + [place(x) for x in sources]
-    overlaps = target is not None and any(_may_overlap(window, target) for window in windows)
-    if eager:
-        given, target = target, target and with_operands(target)
-        windows = [target if target and window == given else with_operands(window) for window in windows]
-    return Plan(shape, len(arrays), tuple(windows), target, overlaps), arrays, starts
+    shape = common_shape(name, sources, target)
+    if target is not None:
+        check_same_kind(name, dtype, target.dtype)
+        dtype = target.dtype
+    if math.prod(shape) == 0:
+        return jnp.zeros(shape, dtype) if target is None else target.base
+    if target is not None and (len(target.layers) > 1 or target.part):  # No one window holds its elements.
+        return indexing.write(target, operate(name, function, dtype, View(indexing.read(target)), sources, False))
+    plan, arrays, starts = _make_plan(shape, target, sources, len(function.jaxpr.constvars), overlaps)
+    if plan.may_leave:
+        message = f"{name}: a traced start puts part of a window outside its array"
+        report_unless(_xla.is_all_inside(plan, arrays, starts), message)
+    if any(arrays[x.array].size == 0 for x in plan.placements if x.runs):
+        return jnp.full(shape, missing_value(dtype)) if target is None else target.base
+    result = _rules.apply(*arrays, *starts, plan=plan, function=function, dtype=dtype)
+    return result if target is None else result.reshape(target.base.shape)
 
 
-def _run(cut: Cut, rank: int, starts: list[Any]) -> Run:
-    along = None if cut.axis is None or cut.size == 1 else cut.axis - rank
-    if isinstance(cut.start, Tracer):
-        return Run("index" if cut.axis is None else "span", _number(starts, cut.start), cut.size, cut.step, along)
-    return Run("fixed", cut.start, cut.size, cut.step, along)
+def _as_window(source: View, target: View | None) -> View:
+    """``source`` with one layer. What no window on its base can give is read first."""
+    *outer, last = layers_of(source)
+    # XLA would copy all of a destination that also came in another shape.
+    clashes = target and source.base is target.base and last.frame.source != layers_of(target)[0].frame.source
+    if source.part or clashes:
+        return View(indexing.read(source))
+    return View(indexing.read(View(source.base, tuple(outer))), (last,))
 
 
-def _number(objects: list[Any], x: Any) -> int:
-    """The place of that very object in the list, to which it is added if need be."""
-    for place, other in enumerate(objects):
-        if other is x:
-            return place
-    objects.append(x)
-    return len(objects) - 1
+def _make_plan(
+    shape: tuple[int, ...], target: View | None, sources: Sequence[View], captured: int, overlaps: bool
+) -> tuple[Plan, list[jax.Array], list[jax.Array]]:
+    """The plan, its arrays and its starts. The space has its axes in the order in which the target's array has them."""
+    shaped: dict[tuple[int, tuple[int, ...]], jax.Array] = {}
+    arrays: list[jax.Array] = []
+    starts: list[jax.Array] = []
+    cuts = layers_of(target)[0].frame.cuts if target else ()
+    moving = [cut.axis - len(shape) for cut in cuts if cut.axis is not None and cut.size != 1]
+    renamed = dict(zip(moving, sorted(moving), strict=True))
 
+    def place(window: View) -> Placement:
+        ((frame, given),), runs = layers_of(window), []
+        for cut, start in zip(frame.cuts, given, strict=True):
+            along = None if cut.axis is None or cut.size == 1 else cut.axis - len(frame.shape)
+            run = Run("fixed", start, cut.size, cut.step, along and renamed.get(along, along))
+            runs.append(run if type(start) is int else run._replace(origin=cut.origin, start=number(starts, start)))
+        array = shaped.setdefault((id(window.base), frame.source), window.base.reshape(frame.source))
+        return Placement(number(arrays, array), tuple(runs))
 
-def _may_overlap(source: Placement, target: Placement) -> bool:
-    """Whether the target may hold an element that is the source of another one."""
-    return source.array == target.array and source != target and not any(map(_are_disjoint, source.runs, target.runs))
-
-
-def _are_disjoint(a: Run, b: Run) -> bool:
-    if a.origin != "fixed" or b.origin != "fixed":
-        return False
-    (a_low, a_high), (b_low, b_high) = (sorted((run.start, run.start + run.reach)) for run in (a, b))
-    period = math.gcd(*(run.step for run in (a, b) if run.size > 1)) or 1
-    return a_high < b_low or b_high < a_low or (a.start - b.start) % period != 0
+    destination = None if target is None else place(target)
+    windows = [_as_window(x, target) for x in sources[captured:]]
+    placements = [Placement(number(arrays, x.base), ()) for x in sources[:captured]] + list(map(place, windows))
+    space = list(shape)
+    for axis, new_axis in renamed.items():
+        space[new_axis] = shape[axis]
+    overlaps = overlaps and any(x.array == 0 and x != destination for x in placements)
+    return Plan(tuple(space), len(arrays), tuple(placements), destination, overlaps), arrays, starts

@@ -40,6 +40,8 @@ def _slower(*_: Shape, plan: Plan, members: int, **params: Any) -> str | None:
     is_scattered = _xla.has_traced_span(plan) or (members > 1 and plan.may_leave and plan.target is not None)
     if members * math.prod(plan.shape) < _FEWEST_ELEMENTS and not is_scattered:
         return "the window is so small that XLA, which can fuse it, is faster"
+    if any(window.is_transposed for window in plan.sources):
+        return "a source is transposed, which XLA does in tiles"
     return None
 
 
@@ -48,6 +50,17 @@ def _jvp(operands: Sequence[jax.Array], tangents: Sequence[Any], **params: Any) 
     if not jnp.issubdtype(result.dtype, jnp.inexact):
         return result, None
     return result, jvp_through(_xla.apply, operands, tangents, **params)[1]
+
+
+def _transpose(cotangent: jax.Array, operands: Sequence[Any], **params: Any) -> list[jax.Array | None]:
+    """For a linear function, such as the matrix-vector product of an iterative solver."""
+    linear = {place: x for place, x in enumerate(operands) if isinstance(x, Shape)}
+
+    def of_linear(values: dict[int, jax.Array]) -> jax.Array:
+        return _xla.apply(*(values.get(place, x) for place, x in enumerate(operands)), **params)
+
+    (cotangents,) = jax.linear_transpose(of_linear, linear)(cotangent)
+    return [cotangents.get(place) for place in range(len(operands))]
 
 
 def _axes(*operands: Shape, plan: Plan, **_: Any) -> Axes:
@@ -89,6 +102,7 @@ apply = define_primitive(
         kernel=_kernel,
         on_triton=True,
         jvp=_jvp,
+        transpose=_transpose,
         axes=_axes,
         resized=_resized,
         unsupported=_unsupported,

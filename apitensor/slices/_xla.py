@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from apitensor._array.dtypes import DType, int64
-from apitensor._array.operands import missing_value
+from apitensor._array.dtypes import DType, int64, missing_value
+from apitensor._array.indexing import settled
 from apitensor._formula.scalar_function import ScalarFunction
 from apitensor.pallas.slices.windows import Bounds, Placement, Plan, Run, bounds, first_position, position_dtype
 
@@ -78,7 +78,8 @@ class _Operands:
             corner = [jnp.asarray(position, self.dtype) for position in self._corner(window)]
             box = lax.dynamic_slice(x, corner, extents, allow_negative_indices=False)
         box = lax.slice(box, [0] * x.ndim, box.shape, strides)
-        return _turned(box, runs, listed).reshape(self._spread(runs))
+        order = sorted(range(x.ndim), key=lambda axis: runs[axis].along or 0) if window.is_transposed else range(x.ndim)
+        return _turned(box, runs, listed).transpose(*order).reshape(self._spread(runs))
 
     def write(self, window: Placement, values: jax.Array) -> jax.Array:
         x, runs = self.arrays[0], window.runs
@@ -129,7 +130,7 @@ def apply(*operands: jax.Array, plan: Plan, function: ScalarFunction, dtype: DTy
             values[captured:] = [jnp.where(present, x, lax.stop_gradient(x)) for x in values[captured:]]
         result = jnp.broadcast_to(evaluate(function, *values).astype(dtype), plan.shape)
         if plan.target is not None:
-            return call.write(plan.target, result)
+            return settled(call.write(plan.target, result), operands[0].shape)
         return result if present is None else jnp.where(present, result, missing_value(dtype))
 
 

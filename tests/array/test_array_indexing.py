@@ -53,7 +53,7 @@ def test_a_read_and_a_write_agree_with_numpy(key):
 def test_concrete_indices_mean_the_same_under_jit():
     def read_and_write(key):
         def run(x):
-            read = x[key]
+            read = x[key].copy()
             x[key] = -1 - read
             return read, x
 
@@ -168,7 +168,7 @@ def test_a_traced_mask_says_why_it_cannot_be_counted(statement):
         (s_[:1], jnp.array([-129]), OverflowError, "does not fit int8"),
         (0, "1", TypeError, "of type str"),
         ([True, False], 1, IndexError, "a mask of shape"),
-        ((0, 0), 1, IndexError, "takes 2 axes"),
+        ((0, 0), 1, IndexError, "too many indices: 2"),
         ((..., ...), 1, IndexError, "2 ellipses"),
         (1.0, 1, IndexError, "an index holds float"),
         (jnp.zeros(1), 1, IndexError, "an index holds float"),

@@ -12,14 +12,15 @@ import pytest
 
 import apitensor as xp
 from apitensor._array import digits
+from apitensor._array.ownership import SMALLEST_OWNED, glimpse
 
-SIZE = 64
+SIZE = SMALLEST_OWNED // 4
 identity = jax.jit(lambda x: x)
 
 
 def address(x):
     """Where the buffer is, found without the export that would make the next write copy."""
-    return x._value.unsafe_buffer_pointer()
+    return glimpse(x).unsafe_buffer_pointer()
 
 
 def traced_closure(x):
@@ -42,11 +43,11 @@ def without_jit(function):
 
 
 def untouched_by(transform):
-    """A reshape that runs while `transform` is at work on something else."""
+    """A read that runs while `transform` is at work on something else."""
 
     def run(x):
         taken = []
-        transform(lambda other: taken.append(xp.reshape(x, x.shape)) or other)(jnp.ones(1))
+        transform(lambda other: taken.append(+x[...]) or other)(jnp.ones(1))
         return xp.asarray(jnp.asarray(taken[0]))
 
     return run
@@ -61,16 +62,17 @@ def written_into_another(x):
 # Each gives a new Array with the elements of x.
 DERIVED = [
     lambda x: xp.asarray(x, copy=True),
-    lambda x: xp.reshape(x, x.shape),
+    lambda x: xp.reshape(x, x.shape, copy=True),
     lambda x: xp.asarray(jnp.asarray(x)),
     lambda x: xp.astype(x, x.dtype),
     lambda x: xp.broadcast_to(x, x.shape),
-    lambda x: x[...],
+    lambda x: x[...].copy(),
+    lambda x: xp.asarray(jnp.asarray(x[...])),
     lambda x: x.to_device(x.device),
     lambda x: jax.tree.map(lambda leaf: leaf, x),
-    *[xp.from_dlpack, xp.real, operator.pos, copy.copy, copy.deepcopy, identity, written_into_another],
+    *[xp.from_dlpack, operator.pos, copy.copy, copy.deepcopy, identity, written_into_another],
     *map(untouched_by, [jax.vmap, jax.jacrev, lambda f: jax.jit(jax.ensure_compile_time_eval()(f))]),
-    *map(without_jit, [lambda x: x[...], lambda x: xp.reshape(x, x.shape), operator.pos, written_into_another]),
+    *map(without_jit, [lambda x: x[...].copy(), lambda x: +xp.reshape(x, x.shape), operator.pos, written_into_another]),
     without_jit(xp.clip),
 ]
 # Each gives an array of another kind with the elements of x, or a function that gives them later.
@@ -176,19 +178,6 @@ def test_an_in_place_operator_keeps_shape_and_dtype():
             x += other
     x += xp.asarray(2)
     assert (x.dtype, x.tolist()) == (xp.int8, [3, 3])
-
-
-def test_a_chained_write_warns_and_a_named_copy_does_not():
-    x = xp.zeros((2, 2))
-    with pytest.warns(UserWarning, match="this write is lost") as caught:
-        x[0][1] = 5
-        x[0][1] += 5
-        x.T[0, 1] = 5
-    assert [warning.filename for warning in caught] == [__file__] * 3
-    row, held = x[0], {"row": x[1]}
-    row[1] = held["row"][0] = 7
-    x[1, 1] += 1
-    assert (x.tolist(), row.tolist(), held["row"].tolist()) == ([[0, 0], [0, 1]], [0, 7], [7, 0])
 
 
 def test_positions_of_one_two_and_three_digits():

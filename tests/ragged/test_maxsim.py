@@ -169,7 +169,7 @@ def test_the_xla_path_needs_little_memory_for_many_documents():
     [
         (Ragged(np.ones((2, 3)), [0, 2]), False, ValueError, "queries have width 2 and documents 3"),
         (Ragged(np.ones((2, 2)), [0, 1, 2]), True, ValueError, "queries holds 1 sequences and documents holds 2"),
-        (Ragged(np.ones((2, 2), int), [0, 2]), False, TypeError, "documents has dtype int32"),
+        (Ragged(np.ones((2, 2), int), [0, 2]), False, TypeError, "documents has dtype int64"),
         (np.ones((2, 2)), False, TypeError, "documents is of type ndarray; it must be a Ragged"),
     ],
 )

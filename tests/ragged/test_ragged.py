@@ -139,7 +139,7 @@ def test_the_error_names_the_cause(call, error, message):
         (lambda m: Ragged.from_mask(PADDED, m, capacity=4).values, MASK, "more than the capacity of 4"),
         (lambda n: Ragged.from_lengths(PADDED, n).to_padded(3), [2, -1], "negative or above 3"),
         (lambda n: Ragged.from_padded(PADDED, n).to_padded(2), LENGTHS, "longer than the width of 2"),
-        (lambda n: Ragged.from_padded(PADDED.astype(int), n).map(jnp.sin).values, [1, 5, 1], "negative or above"),
+        (lambda n: Ragged.from_padded(PADDED.astype("int32"), n).map(jnp.sin).values, [1, 5, 1], "negative or above"),
     ],
 )
 def test_bad_traced_sizes_give_nan_and_a_report(function, argument, cause):

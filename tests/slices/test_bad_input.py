@@ -23,7 +23,7 @@ BAD_CALLS = [
     (lambda x: view(x)[span(-1, 1)], IndexError, "out of range for axis 0"),
     (lambda x: view(x)[span(1, 3, -1)], IndexError, "out of range for axis 0"),
     (lambda x: view(x)[np.array([0, 1])], IndexError, r"holds an array of shape \(2,\)"),
-    (lambda x: view(x)[True], IndexError, "holds True"),
+    (lambda x: view(x)[True], IndexError, r"holds an array of shape \(\) and dtype bool"),
     (lambda x: jax.jit(lambda i: view(x)[i : i + 1])(0), IndexError, "use slices.span"),
     (lambda x: view([1, 2]), TypeError, "view: array is of type list"),
     (lambda x: slices.fill(x, 0.5), TypeError, "fill: .* cannot be stored as int8"),
@@ -41,7 +41,7 @@ BAD_CALLS = [
     (lambda x: slices.apply(lambda v: None, x, out=x), TypeError, "but it gives a NoneType"),
     (lambda x: slices.apply(3, x, out=x), TypeError, "apply: fn must be an elementwise function, not 3"),
     (lambda x: slices.apply(lambda: 1, out=x), TypeError, "there are no operands"),
-    (lambda x: jax.jit(lambda v: slices.fill(x, v))(1), RuntimeError, "a traced value cannot be written"),
+    (lambda x: jax.jit(lambda v: slices.fill(x, v))(1), RuntimeError, "from outside the transformed function"),
 ]
 
 

@@ -8,6 +8,7 @@ from jax import lax
 
 import apitensor as xp
 from apitensor import slices
+from apitensor._array.ownership import glimpse
 from apitensor.slices import span, view
 from tests.support import KERNEL_PATH, ON_GPU, kernels_in, lower_for_cuda
 
@@ -16,7 +17,7 @@ SQUARE = jax.ShapeDtypeStruct((SIDE, SIDE), "float32")
 
 
 def address(x):
-    return x._value.unsafe_buffer_pointer()
+    return glimpse(x).unsafe_buffer_pointer()
 
 
 def temporary_bytes(function, *arguments):
@@ -41,7 +42,7 @@ def test_a_window_reads_its_array_at_the_call():
 
 
 def test_eager_writes_reuse_the_buffer_even_between_reads(path):
-    x, y = xp.zeros(64), xp.zeros(64)
+    x, y = xp.zeros(4096), xp.zeros(4096)
     addresses = set()
     for step in range(4):
         slices.add(view(x)[step : step + 8], view(y)[:8], out=view(x)[step : step + 8])
@@ -51,11 +52,11 @@ def test_eager_writes_reuse_the_buffer_even_between_reads(path):
 
 
 def test_what_was_exported_survives_a_write(path):
-    x = slices.fill(xp.zeros(4), 1)
+    x = slices.fill(xp.zeros(4096), 1)
     exported, copied = jnp.asarray(x), slices.copy(x)
     slices.fill(x, 2)
     slices.fill(x, 3)
-    assert exported.tolist() == copied.tolist() == [1] * 4
+    assert exported.tolist() == copied.tolist() == [1] * 4096
 
 
 def test_new_positions_and_values_compile_nothing(caplog):

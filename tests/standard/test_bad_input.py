@@ -43,7 +43,7 @@ CASES = [
     ("xp.expand_dims(x, axis=3)", IndexError, "expand_dims: axis is 3"),
     ("xp.squeeze(x, axis=0)", ValueError, "only axes of size 1"),
     ("xp.reshape(x, (4, -1))", ValueError, "must hold the 6 elements"),
-    ("xp.reshape(x, (6,), copy=False)", ValueError, "no views"),
+    ("xp.reshape(x.T, (6,), copy=False)", ValueError, "not evenly spaced"),
     ("xp.concat([x, small])", ValueError, "may differ only along axis 0"),
     ("xp.stack([])", ValueError, "arrays is empty"),
     ("xp.repeat(small, xp.asarray([1, -1, 1]))", ValueError, "repeats is -1"),

@@ -17,8 +17,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from apitensor._array.dtypes import DType, int64
-from apitensor._array.operands import missing_value
+from apitensor._array.dtypes import DType, int64, missing_value
 from apitensor._formula.scalar_function import ScalarFunction
 from apitensor.pallas.arithmetic import all_of, ceil_div, power_of_two_from
 from apitensor.pallas.elementwise import convert

@@ -48,6 +48,12 @@ class Placement(NamedTuple):
     array: int
     runs: tuple[Run, ...]
 
+    @property
+    def is_transposed(self) -> bool:
+        """Whether it has the axes of the space in another order, which a target never has."""
+        axes = [run.along for run in self.runs if run.along is not None]
+        return axes != sorted(axes)
+
 
 class Plan(NamedTuple):
     """An operation's operands are `arrays` arrays, then the starts. The target, if any, is in array 0."""

@@ -1,0 +1,47 @@
+"""Memory that stays the caller's. XLA runs a program after the call has returned, and by then it may have changed.
+
+So NumPy data is copied on the way in. An array that was asked to share another library's memory is lent, and a call
+that reads it waits for its result.
+"""
+
+import weakref
+from typing import Any
+
+import jax
+import numpy as np
+
+ALIGNMENT = 64  # at which XLA takes host memory on a CPU without a copy of its own
+_WORTH_ALIGNING = 1 << 16
+
+# The `id` of each JAX array on another library's memory. It is usually empty, which is quick to test.
+LENT: set[int] = set()
+
+
+def snapshot(host: np.ndarray | np.generic, dtype: np.dtype | None = None) -> np.ndarray:
+    """A row-major copy that nothing else refers to."""
+    if host.nbytes < _WORTH_ALIGNING:
+        return np.array(host, dtype, order="C") if dtype is not None or type(host) is not np.ndarray else host.copy()
+    dtype = host.dtype if dtype is None else dtype
+    size = host.size * dtype.itemsize
+    spare = np.empty(size + ALIGNMENT, np.uint8)
+    copy = spare[-spare.ctypes.data % ALIGNMENT :][:size].view(dtype).reshape(host.shape)
+    np.copyto(copy, host, casting="unsafe")
+    return copy
+
+
+def mark_lent(value: jax.Array) -> jax.Array:
+    """Note that `value` is on memory that another library may write to."""
+    LENT.add(id(value))
+    weakref.finalize(value, LENT.discard, id(value))
+    return value
+
+
+def is_lent(value: Any) -> bool:
+    return id(value) in LENT or isinstance(value, np.ndarray)
+
+
+def finished_with(operands: Any, result: Any) -> Any:
+    """`result`, once it no longer needs any lent memory among `operands`."""
+    if LENT and any(id(leaf) in LENT for leaf in jax.tree.leaves(operands)):
+        jax.block_until_ready(result)
+    return result

@@ -1,0 +1,228 @@
+"""Who may keep, read and reuse the buffer of an `Array`. No other module decides that.
+
+A buffer is shared or owned. A shared one never changes, so anyone may read it or keep it, with no lock. An eager write
+leaves an owned one, which nothing outside has seen, so the next write reuses it. It is read only by eager programs and
+only under its array's lock, and an export makes it shared. A view has no buffer: all of this concerns its base.
+"""
+
+import math
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import jax
+from jax.core import Tracer
+from jax.extend.core import get_opaque_trace_state
+
+from apitensor._array.dtypes import DType
+from apitensor._array.execution import Formula, execute, name_of, put
+from apitensor._array.host_memory import is_lent
+from apitensor._array.staging import OUTSIDE
+from apitensor._array.windows import View
+
+# A smaller buffer is never owned: copying it in each write costs less than guarding it in each read.
+SMALLEST_OWNED = 1 << 14
+
+_making_custody = threading.Lock()
+
+
+class Custody:
+    """What an array needs once it has been written to, or if its buffer needs care."""
+
+    __slots__ = ("dtype", "lock", "refusal", "shape", "value", "version")
+
+    def __init__(self, value: Any) -> None:
+        self.lock = threading.RLock()
+        self.value = value  # always the present one
+        self.shape, self.dtype = value.shape, value.dtype
+        self.version = 0
+        self.refusal: str | None = None  # why it cannot be written to
+
+
+class Handle:
+    """The state of an `Array`."""
+
+    __slots__ = ("_custody", "_exported", "_trace", "_value", "_view")
+
+    _value: Any  # a shared `jax.Array`, or whatever `jax.tree.map` put here; None if it is owned, lent or a view
+    _view: View | None
+    _custody: Custody | None
+    _trace: object  # of a base: the transformation that it was made in
+    _exported: tuple[int, jax.Array] | None  # of a view: its last export, and its base's version then
+
+    @property
+    def dtype(self) -> DType:
+        """The data type of the elements."""
+        value = self._value
+        return (value if value is not None else self._view or self._custody).dtype  # type: ignore[union-attr]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The size of each axis."""
+        value = self._value
+        return (value if value is not None else self._view or self._custody).shape  # type: ignore[union-attr]
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self.shape)
+
+
+AnyHandle = TypeVar("AnyHandle", bound=Handle)
+
+
+def is_eager() -> bool:
+    """Whether a call runs its compiled program at once. Only then is it sure to keep no hold on its operands."""
+    return get_opaque_trace_state() == OUTSIDE and not jax.config.jax_disable_jit  # type: ignore[attr-defined]
+
+
+def base_of(x: Handle) -> Handle:
+    return x if x._view is None else x._view.base
+
+
+def glimpse(x: Any) -> Any:
+    """The buffer behind an array or view, to tell its kind, dtype and device by. It may be reused at any moment."""
+    if isinstance(x, Handle):
+        x = base_of(x)
+        value = x._value
+        return value if value is not None or x._custody is None else x._custody.value
+    return x
+
+
+def version_of(base: Handle) -> int:
+    """A number that every write changes."""
+    return 0 if base._custody is None else base._custody.version
+
+
+def _custody_of(base: Handle) -> Custody:
+    if base._custody is None:
+        with _making_custody:
+            base._custody = base._custody or Custody(base._value)
+    return base._custody
+
+
+def share(base: Handle) -> Any:
+    """The buffer, for someone who may keep it."""
+    value = base._value
+    if value is None and (custody := base._custody) is not None:
+        with custody.lock:
+            value = custody.value
+            if not is_lent(value):
+                base._value = value
+    return value
+
+
+def guard(base: Handle) -> None:
+    """If a new handle is on lent memory, keep it from the calls that take `_value` and do not wait."""
+    if is_lent(base._value):
+        base._custody, base._value = Custody(base._value), None
+
+
+def inspecting(x: Any, action: Callable[[Any], Any]) -> Any:
+    """``action(buffer)`` for the buffer behind an array of any kind, which no write reuses meanwhile."""
+    if not isinstance(x, Handle):
+        return action(x)
+    value = x._value
+    return action(value) if value is not None else reading([base_of(x)], lambda values: action(*values))
+
+
+def read_only(base: AnyHandle, reason: str) -> AnyHandle:
+    """`base`, a copy that NumPy users may take for a view, with its writes refused."""
+    _custody_of(base).refusal = reason
+    return base
+
+
+def holding(bases: Iterable[Handle], action: Callable[..., Any], *arguments: Any) -> Any:
+    """``action(*arguments)``, while no other thread can write to `bases`."""
+    locks, taken = [_custody_of(base).lock for base in bases], []
+    locks.sort(key=id)  # One order for all threads rules out a deadlock.
+    try:
+        for lock in locks:
+            lock.acquire()
+            taken.append(lock)
+        return action(*arguments)
+    finally:
+        for lock in taken:
+            lock.release()
+
+
+def reading(operands: Sequence[Any], run: Callable[..., Any], *arguments: Any) -> Any:
+    """``run(values, *arguments)``, with a buffer for each base among `operands`. It must keep none, so be eager."""
+    values = list(operands)
+    for place, x in enumerate(operands):
+        if isinstance(x, Handle):
+            values[place] = x._value
+            if values[place] is None and x._custody is not None:
+                return _holding_all(operands, run, arguments)
+    return run(values, *arguments)
+
+
+def _holding_all(operands: Sequence[Any], run: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    bases = [x for x in operands if isinstance(x, Handle)]
+    if len(bases) > 1:
+        return holding(bases, lambda: run(_present(operands), *arguments))
+    with _custody_of(bases[0]).lock:
+        return run(_present(operands), *arguments)
+
+
+def _present(operands: Sequence[Any]) -> list[Any]:
+    return [x._custody.value if isinstance(x, Handle) else x for x in operands]  # type: ignore[union-attr]
+
+
+def writing(operands: Sequence[Any], formula: Formula, options: dict[str, Any], eager: bool) -> None:
+    """Give the first of `operands`, a base that comes only once, the result of `formula`."""
+    _holding_all(operands, _write_eagerly if eager else _write_traced, (operands, formula, options))
+
+
+def _write_traced(_: list[Any], operands: Sequence[Any], formula: Formula, options: dict[str, Any]) -> None:
+    replace(operands[0], execute(formula, [share(x) if isinstance(x, Handle) else x for x in operands], options))
+
+
+def _write_eagerly(values: list[Any], operands: Sequence[Any], formula: Formula, options: dict[str, Any]) -> None:
+    base, custody = operands[0], operands[0]._custody
+    owns = math.prod(custody.shape) * custody.dtype.itemsize >= SMALLEST_OWNED
+    if (owns and base._value is not None) or is_lent(values[0]):
+        values[0] = put(name_of(formula), values[0], copy=True)  # The first write and the later ones share a program.
+    sharding = values[0].sharding
+    result = execute(formula, values, options, donate=owns)
+    if result.sharding is not sharding and result.sharding != sharding:
+        result = put(name_of(formula), result, sharding)  # XLA replicates a result that keeps none of the old elements.
+    custody.value, base._value = result, None if owns else result
+    custody.version += 1
+
+
+def replace(base: Handle, value: jax.Array) -> None:
+    """Give `base`, which is held and writable, a shared value."""
+    custody = _custody_of(base)
+    custody.value = base._value = value
+    custody.version += 1
+
+
+def replace_if_unchanged(base: Handle, old: jax.Array, new: Handle) -> bool:
+    """Give `base` the value of `new`, which was just made from `old`, unless that needs more thought."""
+    custody = _custody_of(base)
+    with custody.lock:
+        if unchanged := base._value is old and base._trace == new._trace and custody.refusal is None:
+            custody.value = base._value = new._value
+            custody.version += 1
+    return unchanged
+
+
+def check_writable(base: Handle) -> bool:
+    """Raise if a write would leave the transformation that makes it, or reach nothing. Tell if it would be eager."""
+    state = get_opaque_trace_state()
+    outside = state == OUTSIDE
+    if not base._trace == state and (not outside or isinstance(glimpse(base), Tracer)):
+        raise RuntimeError(
+            "a transformed function cannot write into an Array from outside the transformed function, which includes "
+            "an argument that jax.grad does not differentiate; pass the Array in and return it, use xp.grad, "
+            "or write into a copy made inside"
+        )
+    if base._custody is not None and base._custody.refusal:
+        raise ValueError(f"this array is read-only, since {base._custody.refusal}; write into its copy() instead")
+    return outside and not jax.config.jax_disable_jit  # type: ignore[attr-defined]

@@ -1,0 +1,303 @@
+"""Which elements of its base a view holds. Nothing here touches data.
+
+A layer reshapes an array and then takes a start, a size and a step on each axis, in any order of axes. Indexing and
+transposing change a view's last layer; a reshape adds one, as does a traced start that needs bounds of its own.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from apitensor._array.dtypes import DType
+
+_CACHED_FRAMES = 4096
+
+# A start is "checked" to be in range, or is traced: that of a "span", or an "index", which may count from the end.
+Origin = Literal["checked", "span", "index"]
+Part = Literal["real", "imag"]
+
+
+class Cut(NamedTuple):
+    """What a layer takes from one axis, apart from where it starts."""
+
+    size: int = 1
+    step: int = 1
+    axis: int | None = None  # that it becomes; None for an integer index
+    origin: Origin = "checked"
+
+    @property
+    def reach(self) -> int:
+        """From the first position to the last."""
+        return (self.size - 1) * self.step
+
+    @property
+    def extent(self) -> int:
+        """How many positions it spans, its gaps included."""
+        return (self.size - 1) * abs(self.step) + 1
+
+    def is_whole(self, side: int) -> bool:
+        return self.size == side and self.step == 1 and self.origin == "checked"
+
+
+class Frame:
+    """What a program is compiled for: a layer without its starts. `frame` makes them, so that equal ones are one."""
+
+    __slots__ = ("cuts", "longest", "may_leave", "open_axes", "shape", "source")
+
+    def __init__(self, source: tuple[int, ...], cuts: tuple[tuple[Any, ...], ...], shape: tuple[int, ...]) -> None:
+        self.source, self.cuts = source, tuple(Cut(*cut) for cut in cuts)
+        self.shape = shape  # An axis that no cut becomes has size 1, unless all is empty.
+        self.may_leave = any(cut.origin != "checked" for cut in self.cuts)
+        pairs = enumerate(zip(self.cuts, source, strict=True))
+        # Those with more than one possible start.
+        self.open_axes = tuple(axis for axis, (cut, side) in pairs if cut.origin != "checked" or cut.extent != side)
+        self.longest = max((source[axis] for axis in self.open_axes), default=0)
+
+
+frame = functools.lru_cache(maxsize=_CACHED_FRAMES)(Frame)
+
+
+class Layer(NamedTuple):
+    frame: Frame
+    starts: tuple[Any, ...]  # one for each cut
+
+
+class View:
+    """Elements of `base`: an `Array` that is no view itself, or a JAX or NumPy array."""
+
+    __slots__ = ("base", "dtype", "layers", "part", "shape")
+
+    def __init__(self, base: Any, layers: tuple[Layer, ...] = (), part: Part | None = None) -> None:
+        self.base, self.layers, self.part = base, layers, part  # a part of complex numbers
+        self.shape: tuple[int, ...] = layers[-1].frame.shape if layers else base.shape
+        self.dtype: DType = np.finfo(base.dtype).dtype if part else base.dtype
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def may_leave(self) -> bool:
+        """Whether a traced start may put elements outside the base."""
+        return any(layer.frame.may_leave for layer in self.layers)
+
+
+@functools.lru_cache(maxsize=_CACHED_FRAMES)
+def permutation(source: tuple[int, ...], order: tuple[int, ...]) -> Layer:
+    """All of an array, with its axes in `order`."""
+    cuts = tuple(Cut(side, 1, order.index(axis)) for axis, side in enumerate(source))
+    return Layer(frame(source, cuts, tuple(source[axis] for axis in order)), (0,) * len(source))
+
+
+@functools.lru_cache(maxsize=_CACHED_FRAMES)
+def reversal(source: tuple[int, ...], axes: tuple[int, ...]) -> Layer:
+    """All of an array, backwards along `axes`."""
+    cuts = tuple(Cut(side, -1 if axis in axes and side not in (0, 1) else 1, axis) for axis, side in enumerate(source))
+    return Layer(frame(source, cuts, source), tuple(0 if cut.step == 1 else cut.size - 1 for cut in cuts))
+
+
+def diagonal(view: View, offset: int) -> View:
+    """The diagonal of each matrix: every so many elements of its rows, end to end."""
+    *outer, rows, columns = view.shape
+    row, column = max(-offset, 0), max(offset, 0)
+    size = max(min(rows - row, columns - column), 0)
+    cuts = (*whole(tuple(outer)).frame.cuts, Cut(size, columns + 1 if size > 1 else 1, len(outer)))
+    starts = (0,) * len(outer) + (row * columns + column if size else 0,)
+    flat = reshaped(view, (*outer, rows * columns))
+    return narrowed(flat, Layer(frame(flat.shape, cuts, (*outer, size)), starts))
+
+
+def whole(shape: tuple[int, ...]) -> Layer:
+    return permutation(shape, tuple(range(len(shape))))
+
+
+def part_of(view: View, part: Part) -> View:
+    return View(view.base, view.layers, part)
+
+
+def layers_of(view: View) -> tuple[Layer, ...]:
+    """At least one layer."""
+    return view.layers or (whole(view.base.shape),)
+
+
+def narrowed(view: View, inner: Layer) -> View:
+    """What `inner` takes from the elements of `view`."""
+    base, layers, part = view.base, view.layers, view.part
+    if layers and layers[-1].frame.shape == inner.frame.source and (both := _composed(layers[-1], inner)):
+        return View(base, (*layers[:-1], both), part)
+    return View(base, (*layers, inner), part)
+
+
+def _composed(outer: Layer, inner: Layer) -> Layer | None:
+    cuts, starts, used = [], [], set()
+    for side, cut, start in zip(outer.frame.source, outer.frame.cuts, outer.starts, strict=True):
+        if cut.axis is not None:
+            used.add(cut.axis)
+            taken, offset = inner.frame.cuts[cut.axis], inner.starts[cut.axis]
+            if cut.is_whole(side):
+                cut, start = taken, offset
+            elif taken.is_whole(cut.size):
+                cut = Cut(cut.size, cut.step, taken.axis, cut.origin)
+            elif cut.origin == taken.origin == "checked":
+                start += cut.step * offset
+                cut = Cut(taken.size, cut.step * taken.step if taken.size > 1 else 1, taken.axis)
+            else:
+                return None
+        cuts.append(cut)
+        starts.append(start)
+    if any(cut.origin != "checked" and axis not in used for axis, cut in enumerate(inner.frame.cuts)):
+        return None
+    return Layer(frame(outer.frame.source, tuple(cuts), inner.frame.shape), tuple(starts))
+
+
+def _is_reshape(last: Frame) -> bool:
+    """Whether a layer keeps every element, in order."""
+    axes = [cut.axis for cut in last.cuts if cut.size != 1]
+    return all(map(Cut.is_whole, last.cuts, last.source)) and axes == sorted(axes)  # type: ignore[type-var]
+
+
+@functools.lru_cache(maxsize=_CACHED_FRAMES)
+def _reshaping(source: tuple[int, ...], shape: tuple[int, ...]) -> Layer:
+    """Axes of size 1 come and go without a reshape, so that the layer can join the one before it."""
+    if [side for side in source if side != 1] != [side for side in shape if side != 1]:
+        return whole(shape)
+    axes = (axis for axis, side in enumerate(shape) if side != 1)
+    cuts = tuple(Cut() if side == 1 else Cut(side, 1, next(axes)) for side in source)
+    return Layer(frame(source, cuts, shape), (0,) * len(source))
+
+
+def reshaped(view: View, shape: tuple[int, ...]) -> View:
+    """The elements of `view`, row by row, in `shape`."""
+    inner = _reshaping(view.shape, shape)
+    if view.layers and inner.frame.source != view.shape and _is_reshape(view.layers[-1].frame):
+        return View(view.base, (*view.layers[:-1], inner), view.part)
+    return narrowed(view, inner)
+
+
+def _row_major(shape: Sequence[int]) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
+def _restrided(shape: Sequence[int], strides: Sequence[int], new_shape: Sequence[int]) -> list[int] | None:
+    """Strides that give the same elements in `new_shape`, if each new axis lies within evenly spaced old ones."""
+    stretches: list[tuple[int, int]] = []  # of evenly spaced elements: how many, and how far apart
+    for size, stride in zip(shape, strides, strict=True):
+        if size != 1:
+            joins = stretches and stretches[-1][1] == size * stride
+            stretches.append((size * stretches.pop()[0] if joins else size, stride))
+    new_strides: list[int] = []
+    left, stride = 1, 1
+    for size in reversed(new_shape):
+        if left == 1 and size != 1:
+            left, stride = stretches.pop()
+        if left % size != 0:
+            return None
+        new_strides.insert(0, stride)
+        left, stride = left // size, stride * size
+    return new_strides
+
+
+def _address(layers: Sequence[Layer]) -> tuple[int, list[int]] | None:
+    """The offset and the strides that NumPy would give the view, in elements. Traced starts count as 0."""
+    shape = layers[0].frame.source
+    offset, strides = 0, _row_major(shape)
+    for layer in layers:
+        if (of_source := _restrided(shape, strides, layer.frame.source)) is None:
+            return None
+        shape, strides = layer.frame.shape, [0] * len(layer.frame.shape)
+        for cut, start, stride in zip(layer.frame.cuts, layer.starts, of_source, strict=True):
+            offset += start * stride if cut.origin == "checked" else 0
+            if cut.axis is not None:
+                strides[cut.axis] = cut.step * stride
+    return offset, strides
+
+
+def needs_copy(view: View, shape: tuple[int, ...]) -> bool:
+    """Whether NumPy would copy the view to give it `shape`."""
+    if not view.layers or 0 in shape or (address := _address(view.layers)) is None:
+        return False
+    return _restrided(view.shape, address[1], shape) is None
+
+
+def simplified(view: View) -> View:
+    """The view as one layer on its base, if need be in another shape. One that no shape suits stays as it is."""
+    layers, source = view.layers, view.base.shape
+    if not layers or (len(layers) == 1 and layers[0].frame.source == source) or 0 in view.shape or view.may_leave:
+        return view
+    if (address := _address(layers)) is None:
+        return view
+    layer = _layer_on(source, view.shape, *address)
+    if layer is None and len(layers) > 1:
+        layer = _layer_on(_shape_for(math.prod(source), view.shape, address[1]), view.shape, *address)
+    return view if layer is None else View(view.base, (layer,), view.part)
+
+
+def _shape_for(size: int, shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+    """A shape of `size` elements with an axis for each of the strides."""
+    sides = []
+    for stride in sorted((abs(stride) for side, stride in zip(shape, strides, strict=True) if side > 1))[:0:-1]:
+        sides.append(size // math.gcd(size, stride))
+        size //= sides[-1]
+    return (*sides, size)
+
+
+def _layer_on(source: tuple[int, ...], shape: tuple[int, ...], offset: int, strides: Sequence[int]) -> Layer | None:
+    """The layer with this address, if each of its axes stays within an axis of `source` that no other takes."""
+    moving = sorted((axis for axis, size in enumerate(shape) if size > 1), key=lambda axis: abs(strides[axis]))
+    cuts, starts = [], []
+    for side, unit in zip(source, _row_major(source), strict=True):
+        start, offset = divmod(offset, unit)
+        cut = Cut()
+        if moving and abs(strides[moving[-1]]) >= unit:
+            axis = moving.pop()
+            cut = Cut(shape[axis], strides[axis] // unit, axis)
+            if strides[axis] % unit or not 0 <= start + cut.reach < side:
+                return None
+        cuts.append(cut)
+        starts.append(start)
+    return None if moving else Layer(frame(source, tuple(cuts), shape), tuple(starts))
+
+
+def number(objects: list[Any], x: Any) -> int:
+    """The place of that very object in the list, to which it is added if need be."""
+    for place, other in enumerate(objects):
+        if other is x:
+            return place
+    objects.append(x)
+    return len(objects) - 1
+
+
+def _same_start(a: Any, b: Any) -> bool:
+    return a is b or (type(a) is int and type(b) is int and a == b)
+
+
+def are_same(a: View, b: View) -> bool:
+    """Whether two views are known to hold the same elements in the same places."""
+    if a.base is not b.base or a.part != b.part or len(a.layers) != len(b.layers):
+        return False
+    for first, second in zip(a.layers, b.layers, strict=True):
+        if first.frame is not second.frame or not all(map(_same_start, first.starts, second.starts)):
+            return False
+    return True
+
+
+def may_overlap(source: View, target: View) -> bool:
+    """Whether an element of `target` may be at another place in `source`."""
+    if source.base is not target.base:
+        return False
+    source, target = (View(x.base, layers_of(x), x.part) for x in (source, target))
+    if are_same(source, target):
+        return False
+    a, b = source.layers[0], target.layers[0]
+    return a.frame.source != b.frame.source or not any(map(_disjoint, a.frame.cuts, a.starts, b.frame.cuts, b.starts))
+
+
+def _disjoint(a: Cut, a_start: Any, b: Cut, b_start: Any) -> bool:
+    if a.origin != "checked" or b.origin != "checked":
+        return False
+    (a_low, a_high), (b_low, b_high) = sorted((a_start, a_start + a.reach)), sorted((b_start, b_start + b.reach))
+    period = math.gcd(*(cut.step for cut in (a, b) if cut.size > 1)) or 1
+    return a_high < b_low or b_high < a_low or (a_start - b_start) % period != 0

@@ -1,0 +1,103 @@
+"""The in-place operators. They keep the array's shape and dtype, and other threads see each as one step."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from apitensor._array import indexing, ownership
+from apitensor._array.access import overlaps, store
+from apitensor._array.array import Array
+from apitensor._array.boundary import unwrap
+from apitensor._array.dispatch import binary
+from apitensor._array.dtypes import COMPLEX, INTEGER, NARROW, WIDE, check_same_kind, rank_of
+from apitensor._array.execution import Formula
+from apitensor._array.intake import as_operand, is_tracer, promoted_dtype, storable
+from apitensor._array.operators import namespace
+from apitensor._array.windows import View
+from apitensor._standard import elementwise_formulas
+from apitensor._standard.elementwise import LARGEST_UNROLLED_POWER
+
+
+def in_place(name: str, x: Array, other: Any) -> None:
+    """Store the namespace's ``name(x, other)`` in `x`."""
+    if (old := x._value) is not None:  # The usual case takes no lock while it computes.
+        if ownership.replace_if_unchanged(x, old, _result(name, x, other, old)):
+            return
+    elif x._view is not None and name != "matmul":
+        exponent = other if name == "pow" and type(other) is int else None
+        operand = as_operand(name, other, promoted_dtype(name, x, other))
+        # Integers of another dtype may not fit, and a negative exponent may have to be refused.
+        if rank_of(operand.dtype) != INTEGER or (operand.dtype == x.dtype and (exponent or 0) >= 0):
+            _through_view(name, x, operand, exponent)
+            return
+    base = ownership.base_of(x)
+    ownership.check_writable(base)
+    bases = (base, ownership.base_of(other)) if type(other) is Array else (base,)
+    ownership.holding(bases, _in_two_steps, name, x, other)
+
+
+def _result(name: str, x: Array, other: Any, like: Any) -> Array:
+    """The new elements of `x`, which has the shape and dtype of `like`."""
+    result = getattr(namespace, name)(x, other)
+    value = result._value
+    if value.shape != like.shape:
+        raise _other_shape(name, value.shape, like.shape)
+    if value.dtype is like.dtype:
+        return result
+    storable(f"in-place {name}", value, like.dtype)
+    return result.astype(like.dtype)
+
+
+def _in_two_steps(name: str, x: Array, other: Any) -> None:
+    if x._view is None:
+        ownership.replace(x, unwrap(_result(name, x, other, x)))
+    else:
+        x[...] = _result(name, x, other, x)
+
+
+def _other_shape(name: str, given: tuple[int, ...], shape: tuple[int, ...]) -> ValueError:
+    return ValueError(f"in-place {name}: the result has shape {given}; it must keep the shape {shape}")
+
+
+def _through_view(name: str, x: Array, other: Any, exponent: int | None) -> None:
+    """One program reads the window, computes and writes."""
+    unrolled = exponent if exponent is not None and 0 <= exponent <= LARGEST_UNROLLED_POWER else None
+    operands = (other,) if unrolled is None else ()
+    # XLA can fuse the making of a traced operand into the update, which it could not into a kernel.
+    fuses = is_tracer(other) and other.ndim > 0 and getattr(other, "_view", None) is None
+    formula = _formula(name, unrolled, name == "divide" and not (is_tracer(x) or is_tracer(other)))
+    store(formula, x, operands, {"overlaps": overlaps(x, operands), "fuses": fuses}, fixed=True, any_sharding=True)
+
+
+@functools.cache
+def _formula(name: str, exponent: int | None, exact_division: bool) -> Formula:
+    def elementwise(x: jax.Array, other: Any = exponent) -> jax.Array:
+        return binary(elementwise_formulas.divide, x, other) if exact_division else getattr(namespace, name)(x, other)
+
+    def formula(target: View, *operands: View, overlaps: bool, fuses: bool) -> jax.Array:
+        if (shape := np.broadcast_shapes(target.shape, *(x.shape for x in operands))) != target.shape:
+            raise _other_shape(name, shape, target.shape)
+        if fuses or not _suits_slices(target):
+            return _through_xla(f"in-place {name}", elementwise, target, operands)
+        from apitensor.slices._in_place import update  # Importing the family takes as long as the namespace does.
+
+        return update(f"in-place {name}", elementwise, target, list(operands), overlaps)
+
+    formula.__name__ = name
+    return formula
+
+
+def _suits_slices(target: View) -> bool:
+    """A whole array gains nothing from the kernel, which also lacks some dtypes and would gather a sharded axis."""
+    has_kernel = target.dtype in NARROW | WIDE and rank_of(target.base.dtype) != COMPLEX
+    is_sharded = bool(jax.typeof(target.base).sharding.mesh.auto_axes)
+    return target.size < target.base.size and has_kernel and not is_sharded
+
+
+def _through_xla(name: str, function: Callable[..., jax.Array], target: View, operands: tuple[View, ...]) -> jax.Array:
+    result = function(*map(indexing.read, (target, *operands)))
+    check_same_kind(name, result.dtype, target.dtype)
+    return indexing.write(target, result)

@@ -1,0 +1,80 @@
+"""Random programs of views of views, writes, operators, masks, overlapping copies and exports agree with NumPy."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import apitensor as xp
+from tests.array.programs import DATA, random_program, run
+from tests.sharding.support import mesh_for, with_several_devices
+
+
+def assert_all_equal(actual, expected, program):
+    for ours, theirs in zip(actual, expected, strict=True):
+        np.testing.assert_array_equal(np.asarray(ours), theirs, strict=True, err_msg="\n".join(program))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_eagerly(seed):
+    program, exports = random_program(seed, 24), itertools.cycle([jnp.asarray, np.asarray, jax.dlpack.from_dlpack])
+    actual = run(program, xp, xp.asarray(DATA), export=lambda x: next(exports)(x))
+    assert_all_equal(actual, run(program, np, DATA.copy()), program)
+
+
+@pytest.mark.parametrize("seed", range(100, 116))
+def test_under_jit_with_concrete_or_traced_positions(seed):
+    program = random_program(seed, 24)
+    compiled = jax.jit(lambda x, zero: run(program, xp, x, zero, jnp.asarray))
+    assert_all_equal(compiled(xp.asarray(DATA), 0 if seed % 2 else None), run(program, np, DATA.copy()), program)
+
+
+@pytest.mark.parametrize("seed", range(200, 204))
+def test_under_vmap(seed):
+    program, batch = random_program(seed, 20), np.stack([DATA, DATA[::-1] + 1])
+    mapped = jax.jit(jax.vmap(lambda x, zero: run(program, xp, x, zero, jnp.asarray)))
+    expected = map(np.stack, zip(*(run(program, np, x.copy()) for x in batch), strict=True))
+    assert_all_equal(mapped(xp.asarray(batch), np.zeros(2, "int32") if seed % 2 else None), expected, program)
+
+
+@pytest.mark.parametrize("seed", range(300, 304))
+def test_under_grad(seed):
+    program = random_program(seed, 20, affine=True)
+
+    def total(space, x, *options):
+        results = run(program, space, x, *options)
+        return sum(space.sum(y * (np.arange(y.size, dtype="float32").reshape(y.shape) % 5)) for y in results)
+
+    # The program is affine, so a step of 1 gives the slope exactly.
+    steps = np.eye(DATA.size).reshape(-1, *DATA.shape)
+    expected = [total(np, step.copy()) - total(np, np.zeros(DATA.shape)) for step in steps]
+    gradient = jax.jit(xp.grad(lambda x, zero: total(xp, x, zero, jnp.asarray)))(
+        xp.asarray(DATA), 0 if seed % 2 else None
+    )
+    np.testing.assert_array_equal(np.asarray(gradient).ravel(), expected, err_msg="\n".join(program))
+
+
+@pytest.mark.parametrize("seed", range(400, 404))
+def test_in_a_fori_loop(seed):
+    program, expected = random_program(seed, 20), DATA.copy()
+    for _ in range(2):
+        run(program, np, expected)
+    actual = lax.fori_loop(0, 2, lambda i, x: run(program, xp, x, 0 * i, jnp.asarray)[0], xp.asarray(DATA))
+    assert_all_equal([actual], [expected], program)
+
+
+@with_several_devices
+@pytest.mark.parametrize("seed", range(500, 504))
+def test_on_a_sharded_base(seed):
+    sharding = jax.NamedSharding(mesh_for("automatic"), jax.P("rows"))
+    program, x = random_program(seed, 14), xp.asarray(DATA, device=sharding)
+
+    def on_shards(x):
+        return run(program, xp, x, export=jnp.asarray)
+
+    actual = jax.jit(on_shards)(x) if seed % 2 else on_shards(x)
+    assert_all_equal(actual, run(program, np, DATA.copy()), program)
+    assert x.device == sharding
