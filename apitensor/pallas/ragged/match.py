@@ -36,9 +36,9 @@ from apitensor.pallas.ragged.products import (
 )
 from apitensor.pallas.ragged.schedule import Pair, Plan, Tiling, launch_tiles
 
-# Tuned on an H100, on the benchmark's workloads.
-_PROJECTED = Tiling(64, 64, slots=3, span=512)
-_PROJECTING = Tiling(64, 64, slots=3, span=1024, team=2)
+# Tuned on an H100, on the benchmark's workloads. The first is by the size of an element.
+_PROJECTED = {2: Tiling(64, 64, span=512), 4: Tiling(64, 64, slots=3, span=512)}
+_PROJECTING = Tiling(64, 64, slots=4, span=1024, team=2, overhead=1)
 
 
 def projects_well(x: jax.Array, w: jax.Array, shape: PairShape, pairs: int) -> bool:
@@ -65,7 +65,7 @@ def match_projected(
     precision: Any,
 ) -> jax.Array:
     """``projection`` has a row for each token of x and each channel."""
-    tiling = _PROJECTED
+    tiling = _PROJECTED[y.dtype.itemsize]
 
     def match_rows(
         pair: Pair, _: Any, projection: Buffer, y: Buffer, captured: Any, out: Buffer, stream: Stream, outbox: Outbox

@@ -22,13 +22,13 @@ from apitensor.pallas.mosaic.patches import Patches, Window
 from apitensor.pallas.mosaic.registers import STRIP, across_rows, column_numbers, cut, full, row_numbers, where
 from apitensor.pallas.mosaic.tiles import Ring
 from apitensor.pallas.ragged.pairs import PairShape
-from apitensor.pallas.ragged.products import Stream, activator, as_operands, projection_rows
+from apitensor.pallas.ragged.products import Stream, activator, as_operands, has_long_x, projection_rows
 from apitensor.pallas.ragged.ranking import LOWEST_KEY, from_key, to_key, top_means
 from apitensor.pallas.ragged.schedule import Pair, Plan, Tiling, launch_tiles
 
-# Tuned on an H100, on the benchmark's workloads.
-_FROM_PRODUCTS = Tiling(64, 32, slots=3, on_a_core=5)
-_FROM_MEMORY = Tiling(64, 32, slots=3, on_a_core=6)
+# Tuned on an H100, on the benchmark's workloads. The first is by whether x is long.
+_FROM_PRODUCTS = {False: Tiling(64, 32, slots=3, on_a_core=5), True: Tiling(64, 64, waves=2)}
+_FROM_MEMORY = Tiling(64, 32, slots=3, on_a_core=4)
 
 # An entry of the lists: its keys [rows, STRIP], and then its columns if the winners are wanted.
 Entry = tuple[jax.Array, ...]
@@ -52,7 +52,8 @@ def pool_products(
         sides = (projection, projection_rows(pair, pair.first, shape.channels), rows), (y, pair.y_start, pair.y_length)
         return stream.row_products(*sides, precision, lambda at, scores, lists: add(at, activate(scores), lists), lists)
 
-    tiling, operands = _FROM_PRODUCTS, (projection, y, as_operands(captured))
+    tiling = _FROM_PRODUCTS[has_long_x(shape, len(x_offsets) - 1)]
+    operands = (projection, y, as_operands(captured))
     stream = first_that_fits(
         Stream.options(projection, y, rows=tiling.rows, columns=tiling.columns, slots=tiling.slots)
     )

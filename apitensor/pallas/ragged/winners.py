@@ -36,10 +36,10 @@ from apitensor.pallas.ragged.products import piece_width
 from apitensor.pallas.ragged.schedule import Pair, Plan, Tiling, launch_tiles
 
 # Tuned on an H100, on the benchmark's workloads.
-_GATHERED_AT_ONCE = 4  # ranks, so that their loads overlap
+_GATHERED_AT_ONCE = 8  # ranks, so that their loads overlap
 _FEWEST_BLOCKS, _FEWEST_RANKS_PER_BLOCK = 4096, 32
 # By whether there are many rows to sum over, and they are short.
-_TO_Y = {False: Tiling(32, 64, slots=3, on_a_core=3), True: Tiling(64, 64, slots=3, on_a_core=3)}
+_TO_Y = {False: Tiling(32, 64, slots=3, on_a_core=3), True: Tiling(128, 64, on_a_core=2, waves=4, team=1)}
 
 
 def row_gradient(weights: jax.Array, y: jax.Array, winners: jax.Array, *, dtype: jnp.dtype) -> jax.Array:
