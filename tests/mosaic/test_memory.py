@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from apitensor.pallas.mosaic.exchange import SCRATCH, pick, running_sums
-from apitensor.pallas.mosaic.launch import launch
+from apitensor.pallas.mosaic.launch import InPlace, launch
 from apitensor.pallas.mosaic.memory import synchronise
 from apitensor.pallas.mosaic.patches import Outbox, Patches, Window
 from apitensor.pallas.mosaic.registers import across_rows, column_numbers, lanes, row_numbers
@@ -56,6 +56,21 @@ def test_nested_vmaps_give_each_block_its_own_members():
     a, b = numbers("int32", 2, 3), numbers("int32", 5, 2, 1)
     inner = jax.vmap(lambda a, b: launch("test", kernel, [a, b], a, blocks=3))
     np.testing.assert_array_equal(jax.jit(jax.vmap(inner, (None, 0)))(a, b), a * 1000 + b)
+
+
+@pytest.mark.parametrize("axis", [None, 0])
+def test_a_result_in_place_keeps_what_is_not_written(axis):
+    def kernel(block, at, new, changed):
+        new.store(0, value=changed.load(at.load(0)), mask=lanes() == 0)
+        synchronise()
+        changed.store(at.load(0), value=-1)
+
+    x, at = numbers("int32", 2, 5), np.array([[1], [3]], np.int32)
+    whole = x.copy() if axis == 0 else x[[0, 0]]
+    run = jax.vmap(lambda x, at: launch("test", kernel, [at], [at, InPlace(x)], blocks=1), (axis, 0))
+    new, changed = jax.jit(run)(x if axis == 0 else x[0], at)
+    np.testing.assert_array_equal(new, np.take_along_axis(whole, at, 1))
+    np.testing.assert_array_equal(changed, np.where(np.arange(5) == at, -1, whole))
 
 
 def test_running_sums_and_reductions_along_rows():

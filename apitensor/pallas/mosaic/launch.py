@@ -1,6 +1,7 @@
 """Launching a kernel. Mapped axes become part of the grid, so any nest of ``vmap`` is one launch."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -24,6 +25,13 @@ _SHARED_ALIGNMENT = 1024  # Mosaic's, for each array
 _MOST_BLOCKS = 2**31 - 1
 
 
+@dataclasses.dataclass(frozen=True)
+class InPlace:
+    """A result that starts out as this array, and takes over its memory if nothing else needs it."""
+
+    array: jax.Array
+
+
 def _blocks_on_a_core(scratch: Any) -> int:
     """As far as shared memory goes. One more page is left for barriers or a schedule."""
     sizes = (round_up(x.nbytes, _SHARED_ALIGNMENT) for x in jax.tree.leaves(scratch) if isinstance(x, Shared))
@@ -41,11 +49,18 @@ def resident_blocks(scratch: Any, most_on_a_core: int) -> int:
 
 
 def launch(
-    name: str, kernel: Callable[..., None], operands: Sequence[Any], results: Any, *, blocks: int, scratch: Any = ()
+    name: str,
+    kernel: Callable[..., None],
+    operands: Sequence[Any],
+    results: Any,
+    *,
+    blocks: int,
+    scratch: Any = (),
 ) -> Any:
     """Run ``kernel(block, *operands, *results, *scratch)`` on `Buffer`s in each of ``blocks`` blocks.
 
-    ``results`` is a shape or a list of them. Operands are pytrees of arrays; scratch, of `Shared` and `Arrivals`.
+    ``results`` is a list of shapes and `InPlace` arrays, or one of them. Operands are pytrees of arrays, and scratch is
+    pytrees of `Shared` and `Arrivals`.
     """
     # An empty array has no address. Whatever a kernel does with its stand-in is masked off.
     operands = jax.tree.map(lambda x: x if x.size else jnp.zeros([n or 1 for n in x.shape], x.dtype), tuple(operands))
@@ -55,8 +70,9 @@ def launch(
         given = jax.tree.unflatten(jax.tree.structure(operands), buffers[: len(arrays)])
         kernel(block, *given, *buffers[len(arrays) :], *jax.tree.unflatten(jax.tree.structure(scratch), shared))
 
-    members = [Shape(x.shape, x.dtype) for x in (*arrays, *shapes)]
-    outputs = _Launch(name, body, members, jax.tree.leaves(scratch), blocks).mappable()(*arrays)
+    starts = [x.array if isinstance(x, InPlace) else None for x in shapes]
+    members = [Shape(x.shape, x.dtype) for x in (*arrays, *(getattr(x, "array", x) for x in shapes))]
+    outputs = _Launch(name, body, members, jax.tree.leaves(scratch), blocks).mappable()(arrays, starts)
     return jax.tree.unflatten(jax.tree.structure(results), outputs)
 
 
@@ -70,17 +86,18 @@ class _Launch:
     levels: tuple[tuple[int, Sequence[bool]], ...] = ()  # each vmap's size, and which arrays have its axis
 
     def mappable(self) -> Callable[..., list[jax.Array]]:
-        call = jax.custom_batching.custom_vmap(lambda *operands: self._run(operands))
+        call = jax.custom_batching.custom_vmap(lambda operands, starts: self._run(operands, starts))
 
         @call.def_vmap
-        def _(size: int, is_mapped: Sequence[bool], *operands: jax.Array) -> tuple[list[jax.Array], list[bool]]:
-            results = [True] * (len(self.members) - len(operands))
-            mapped = dataclasses.replace(self, levels=((size, [*is_mapped, *results]), *self.levels))
-            return mapped.mappable()(*operands), results
+        def _(size: int, is_mapped: Any, operands: Any, starts: Any) -> tuple[list[jax.Array], list[bool]]:
+            results = [True] * len(starts)
+            starts = jax.tree.map(lambda x, has_axis: x if has_axis else lax.broadcast(x, [size]), starts, is_mapped[1])
+            mapped = dataclasses.replace(self, levels=((size, [*is_mapped[0], *results]), *self.levels))
+            return mapped.mappable()(operands, starts), results
 
         return call
 
-    def _run(self, operands: Sequence[jax.Array]) -> list[jax.Array]:
+    def _run(self, operands: Sequence[jax.Array], starts: Sequence[jax.Array | None]) -> list[jax.Array]:
         sizes = tuple(size for size, _ in self.levels)
         grid = math.prod(sizes) * self.blocks
         if grid > _MOST_BLOCKS:
@@ -88,7 +105,8 @@ class _Launch:
                 f"{self.name}: a vmap of shape {sizes} needs {grid:,} blocks; the most is {_MOST_BLOCKS:,}"
             )
         operands = [x.reshape(-1, *member.shape) for x, member in zip(operands, self.members, strict=False)]
-        results = [Shape((math.prod(sizes), *x.shape), x.dtype) for x in self.members[len(operands) :]]
+        results: list[Any] = [Shape((math.prod(sizes), *x.shape), x.dtype) for x in self.members[len(operands) :]]
+        results = [x if start is None else start.reshape(x.shape) for x, start in zip(results, starts, strict=True)]
         outputs = (self._in_interpreter if interpreting() else self._on_card)(operands, results, grid)
         return [x.reshape(sizes + x.shape[1:]) for x in outputs]
 
@@ -105,7 +123,7 @@ class _Launch:
         steps = (x.size * x.dtype.itemsize * (count > 1) for x, count in zip(self.members, counts, strict=True))
         return block, list(zip(self.members, (math.gcd(VECTOR_BYTES, step) for step in steps), taken, strict=True))
 
-    def _in_interpreter(self, operands: Sequence[jax.Array], results: Sequence[Shape], grid: int) -> list[jax.Array]:
+    def _in_interpreter(self, operands: Sequence[jax.Array], results: Sequence[Any], grid: int) -> list[jax.Array]:
         def block(number: jax.Array, marks: Any, refs: Sequence[Any], scratch: Sequence[Any]) -> None:
             def buffer(ref: Any, x: Shape, alignment: int = VECTOR_BYTES, member: Index = 0) -> Buffer:
                 return EmulatedBuffer(x.shape, x.dtype, alignment, ref, member, marks)
@@ -116,9 +134,10 @@ class _Launch:
 
         return emulate(self.name, block, operands, results, [x for x in self.requests if isinstance(x, Shared)], grid)
 
-    def _on_card(self, operands: Sequence[jax.Array], results: Sequence[Shape], grid: int) -> list[jax.Array]:
-        def block(*refs: Any) -> None:
-            number, members = self._locate(lax.axis_index("block"))
+    def _on_card(self, operands: Sequence[jax.Array], results: Sequence[Any], grid: int) -> list[jax.Array]:
+        def block(changed: Sequence[Any], *given: Any) -> None:
+            (number, members), new = self._locate(lax.axis_index("block")), iter(given[len(operands) :])
+            refs = [*given[: len(operands)], *(next(new) if ref is None else ref for ref in changed), *new]
             buffers = [_in_global_memory(refs[i], i >= len(operands), *member) for i, member in enumerate(members)]
             self.body(number, buffers, list(map(_in_shared_memory, refs[len(members) :], self.requests)))
 
@@ -132,8 +151,15 @@ class _Launch:
         params = plgpu.CompilerParams(
             lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True, reduction_scratch_bytes=0
         )
-        mesh: dict[str, Any] = {"grid": (grid,), "grid_names": ("block",), "kernel_name": f"apitensor_{self.name}"}
-        return plgpu.kernel(block, out_type=results, scratch_types=scratch, compiler_params=params, **mesh)(*operands)
+        options: dict[str, Any] = {"grid": (grid,), "grid_names": ("block",), "kernel_name": f"apitensor_{self.name}"}
+        options |= {"out_type": [x for x in results if isinstance(x, Shape)], "scratch_types": scratch}
+
+        def run(*starts: jax.Array | None) -> list[jax.Array]:
+            changed = jax.tree.map(jax.new_ref, starts)
+            new = iter(plgpu.kernel(functools.partial(block, changed), compiler_params=params, **options)(*operands))
+            return [next(new) if ref is None else jax.freeze(ref) for ref in changed]
+
+        return run(*(None if isinstance(x, Shape) else x for x in results))
 
 
 def _in_global_memory(ref: Any, written: bool, x: Shape, alignment: int, member: Index) -> Buffer:
