@@ -4,7 +4,9 @@ So NumPy data is copied on the way in. An array that was asked to share another 
 that reads it waits for its result.
 """
 
+import math
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,14 +19,18 @@ _WORTH_ALIGNING = 1 << 16
 LENT: set[int] = set()
 
 
+def aligned(allocate: Callable[..., np.ndarray], shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """`np.empty` or `np.zeros`, in memory that XLA can take over."""
+    size = math.prod(shape) * dtype.itemsize
+    spare = allocate(size + ALIGNMENT, np.uint8)
+    return spare[-spare.ctypes.data % ALIGNMENT :][:size].view(dtype).reshape(shape)
+
+
 def snapshot(host: np.ndarray | np.generic, dtype: np.dtype | None = None) -> np.ndarray:
     """A row-major copy that nothing else refers to."""
     if host.nbytes < _WORTH_ALIGNING:
         return np.array(host, dtype, order="C") if dtype is not None or type(host) is not np.ndarray else host.copy()
-    dtype = host.dtype if dtype is None else dtype
-    size = host.size * dtype.itemsize
-    spare = np.empty(size + ALIGNMENT, np.uint8)
-    copy = spare[-spare.ctypes.data % ALIGNMENT :][:size].view(dtype).reshape(host.shape)
+    copy = aligned(np.empty, host.shape, host.dtype if dtype is None else dtype)
     np.copyto(copy, host, casting="unsafe")
     return copy
 

@@ -1,6 +1,5 @@
 """One leaf of a tree, on its way to a file and back: its dtype, its kind of array and its devices."""
 
-import math
 from typing import Any
 
 import jax
@@ -12,6 +11,7 @@ from apitensor._array.array import Array, wrap
 from apitensor._array.boundary import unwrap
 from apitensor._array.dtypes import WIDE
 from apitensor._array.execution import put
+from apitensor._array.host_memory import aligned
 from apitensor._saving.tensor_file import DTYPE_NAMES
 
 # The leaves that are stored as text, and how each is read back.
@@ -24,7 +24,6 @@ VALUES: dict[str, Any] = {
 }
 PAIRS = "complex128"  # The format lacks it, so it is stored as float64 with a last axis of 2.
 KEYS = "prng:"  # and the name of the generator. A key is stored as uint32 with one more axis.
-_ALIGNMENT = 64
 
 
 def is_value(leaf: Any) -> bool:
@@ -120,10 +119,7 @@ def zeros(shape: tuple[int, ...], dtype: str) -> np.ndarray:
     if dtype.startswith(KEYS):
         dtype, words = stored_as(dtype)
         shape = words + shape
-    size = math.prod(shape) * jnp.dtype(dtype).itemsize
-    memory = np.zeros(size + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
-    return memory[start : start + size].view(jnp.dtype(dtype)).reshape(shape)
+    return aligned(np.zeros, shape, jnp.dtype(dtype))
 
 
 def from_host(host: np.ndarray, dtype: str, weak: bool, like: Any) -> Any:

@@ -15,6 +15,7 @@ from apitensor._array.operands import check_real_floating
 from apitensor._formula.scalar_function import ScalarFunction, trace_elementwise
 from apitensor.ragged._offsets import as_integers, check_count, check_offsets, on_device
 from apitensor.ragged._ragged import Ragged
+from apitensor.ragged._room import Room
 
 
 def check_sequences(function: str, argument: str, sequences: Ragged) -> tuple[jax.Array, jax.Array]:
@@ -55,6 +56,11 @@ def check_operands(function: str, x: Ragged, w: ArrayLike, y: Ragged) -> tuple[j
         )
     check_count(function, "the capacity of x times T", len(x_values) * weights.shape[1])
     return x_values, weights, y_values, x_offsets, y_offsets
+
+
+def with_room(room: Room, x: jax.Array, w: jax.Array, y: jax.Array, *offsets: jax.Array) -> tuple[jax.Array, ...]:
+    """What `check_operands` gave, at the sizes to compute with."""
+    return room.rows(x, results_each=w.shape[1] * max(w.shape[2], 1)), w, room.rows(y), *room.offsets(*offsets)
 
 
 def trace_activation(

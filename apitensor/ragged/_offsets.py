@@ -40,7 +40,7 @@ def on_device(offsets: Integers) -> jax.Array:
     if isinstance(offsets, jax.Array):
         return offsets
     with jax.ensure_compile_time_eval():
-        return jnp.asarray(offsets.astype(np.int32))
+        return jax.device_put(offsets.astype(np.int32))
 
 
 def check_count(function: str, what: str, count: int) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -12,7 +13,7 @@ from jax.tree_util import GetAttrKey
 
 from apitensor._array.arguments import as_count, check_ndim
 from apitensor._array.boundary import ArrayLike, unwrap, wrap_like
-from apitensor._array.execution import execute, keeping_width
+from apitensor._array.execution import keeping_width
 from apitensor._array.intake import as_jax
 from apitensor._array.operands import concrete
 from apitensor._stored_form import STORED_FORMS, StoredForm
@@ -29,6 +30,8 @@ from apitensor.ragged._offsets import (
     report_offsets,
     sequence_index,
 )
+from apitensor.ragged._resize import block, joined, resized
+from apitensor.ragged._room import Room, ends_past
 
 IntegersLike: TypeAlias = ArrayLike | Sequence[int]
 
@@ -75,9 +78,8 @@ class Ragged:
                     f"{parts[0].shape[1:]}; all rows must have one shape"
                 )
         offsets = np.cumsum([0, *map(len, parts)])
-        spare = _capacity("from_list", capacity, int(offsets[-1])) - offsets[-1]
-        parts.append(np.zeros((spare, *parts[0].shape[1:]), bool))
-        return cls(wrap_like(_join(parts), *arrays), offsets)
+        values = joined(parts, _capacity("from_list", capacity, int(offsets[-1])))
+        return cls(wrap_like(values, *arrays), offsets)
 
     @classmethod
     def from_lengths(cls, values: ArrayLike, lengths: IntegersLike) -> Ragged:
@@ -166,8 +168,13 @@ class Ragged:
         """The sequences as one array of shape ``[B, width, ...]``, with ``fill`` after the end of each."""
         rows, width = unwrap(self._values), as_count("to_padded", "width", width)
         check_width("width", width, self._offsets)
-        operands = (rows, self._offsets, _padding.as_fill(fill, rows.dtype))
-        return wrap_like(execute(_padding.to_padded, operands, {"width": width}), self._values, fill)
+        room = Room(rows, self._offsets, exact=ends_past(self._offsets, len(rows)))
+        row_size = math.prod(rows.shape[1:])
+        offsets = room.offsets(self._offsets, results_each=width * row_size)
+        operands = (room.rows(rows), *offsets, _padding.as_fill(fill, rows.dtype))
+        options = {"width": room.size("width", width, len(self) * row_size * rows.dtype.itemsize)}
+        padded = room.execute(_padding.to_padded, operands, options)
+        return wrap_like(resized(padded, len(self), width), self._values, fill)
 
     def __len__(self) -> int:
         return self._offsets.shape[-1] - 1
@@ -176,7 +183,7 @@ class Ragged:
         """One sequence. The offsets must be concrete."""
         index = sequence_index("Ragged", index, self._offsets)
         start, end = np.asarray(self._offsets)[index : index + 2].tolist()
-        return self._values[start:end]
+        return block(self._values, start, end, (end - start, *self._values.shape[1:]))
 
     def __repr__(self) -> str:
         return f"Ragged(values={self._values!r}, offsets={self._offsets!r})"
@@ -236,14 +243,12 @@ def _unpad(
     formula: Callable[..., Any], batch: jax.Array, selection: Any, known: np.ndarray | None, capacity: int | None
 ) -> tuple[jax.Array, Integers]:
     """The values and offsets that ``formula`` selects. ``known`` is the offsets, if the host has them."""
+    count, width = batch.shape[:2]
     if known is None and capacity is None:
-        capacity = batch.shape[0] * batch.shape[1]
+        capacity = count * width
     capacity = _capacity(formula.__name__, capacity, 0 if known is None else int(known[-1]))
-    values, offsets = execute(formula, (batch, selection), {"capacity": capacity})
-    return values, offsets if known is None else known
-
-
-def _join(parts: list[Any]) -> jax.Array:
-    if all(isinstance(part, np.ndarray) for part in parts):  # One transfer, and nothing to compile.
-        return jnp.asarray(np.concatenate(parts, dtype=jnp.result_type(*{part.dtype for part in parts})))
-    return keeping_width("from_list", lambda *parts: jnp.concatenate(parts), *(as_jax("", "", part) for part in parts))
+    room, row_bytes = Room(batch, selection), math.prod(batch.shape[2:]) * batch.dtype.itemsize
+    sizes = room.size("sequences", count, width * row_bytes, batch), room.size("width", width, count * row_bytes, batch)
+    operands = resized(batch, *sizes), resized(selection, *sizes[: selection.ndim])
+    values, offsets = room.execute(formula, operands, {"capacity": room.size("rows", capacity, row_bytes)})
+    return resized(values, capacity), offsets if known is None else known

@@ -10,17 +10,18 @@ from jax import lax
 
 from apitensor._array.arguments import as_count
 from apitensor._array.boundary import ArrayLike, wrap_like
-from apitensor._array.execution import execute
 from apitensor._array.operands import concrete
 from apitensor._formula.scalar_function import ScalarFunction
 from apitensor._primitive.report import report_unless
 from apitensor.pallas.ragged.pairs import PairShape
-from apitensor.ragged._checks import check_operands, resolve_precision, trace_activation
+from apitensor.ragged._checks import check_operands, resolve_precision, trace_activation, with_room
 from apitensor.ragged._match import rules
 from apitensor.ragged._match.matches import Matches, assemble_matches
 from apitensor.ragged._match.xla import activate
 from apitensor.ragged._offsets import check_count, entries_fit, report_offsets
 from apitensor.ragged._ragged import Ragged
+from apitensor.ragged._resize import resized
+from apitensor.ragged._room import Room
 
 
 def match_matrix(
@@ -56,8 +57,13 @@ def match_matrix(
     check_count("match_matrix", "the size of the result", size)
     shape = PairShape(weights.shape[1], len(x_values), len(y_values), size)
     function, captured = trace_activation("match_matrix", activation, x_values, y_values)
-    options = {"shape": shape, "activation": function, "precision": precision}
-    values = execute(_match_matrix, (*operands, *captured), options)
+    room = Room(*operands)
+    options = {
+        "size": room.size("entries", size, x_values.dtype.itemsize),
+        "activation": function,
+        "precision": precision,
+    }
+    values = resized(room.execute(_match_matrix, (*with_room(room, *operands), *captured), options), size)
     return assemble_matches(shape, (wrap_like(values, x.values, w, y.values), x_offsets, y_offsets))
 
 
@@ -85,10 +91,11 @@ def _match_matrix(
     x_offsets: jax.Array,
     y_offsets: jax.Array,
     *captured: jax.Array,
-    shape: PairShape,
+    size: int,
     activation: ScalarFunction | None,
     precision: lax.PrecisionLike,
 ) -> jax.Array:
+    shape = PairShape(w.shape[1], len(x), len(y), size)
     report_offsets("match_matrix", "x's offsets", x_offsets, len(x))
     report_offsets("match_matrix", "y's offsets", y_offsets, len(y))
     report_unless(entries_fit(x_offsets, y_offsets, shape), f"match_matrix: size is {shape.size}, which is too small")

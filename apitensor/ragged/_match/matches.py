@@ -11,11 +11,13 @@ from jax.tree_util import GetAttrKey
 
 from apitensor._array.arguments import as_count
 from apitensor._array.boundary import unwrap, wrap_like
-from apitensor._array.execution import execute
+from apitensor._array.operands import concrete
 from apitensor.pallas.ragged.pairs import PairShape
 from apitensor.ragged import _padding
 from apitensor.ragged._offsets import running_total, sequence_index
 from apitensor.ragged._ragged import check_width
+from apitensor.ragged._resize import block, resized
+from apitensor.ragged._room import Room, ends_past
 
 
 class Matches:
@@ -47,10 +49,33 @@ class Matches:
         rows, columns = as_count("to_padded", "rows", rows), as_count("to_padded", "columns", columns)
         check_width("rows", rows, self._x_offsets)
         check_width("columns", columns, self._y_offsets)
-        values = unwrap(self._values)
-        operands = (values, self._x_offsets, self._y_offsets, _padding.as_fill(fill, values.dtype))
-        options = {"shape": self._shape, "rows": rows, "columns": columns}
-        return wrap_like(execute(_padding.matches_to_padded, operands, options), self._values, fill)
+        channels, dtype = self._shape.channels, self._values.dtype
+        room, operands, shape = self._with_room(results_each=channels * rows * columns)
+        line_bytes = len(self) * channels * dtype.itemsize
+        sides = {
+            "rows": room.size("width", rows, columns * line_bytes),
+            "columns": room.size("width", columns, rows * line_bytes),
+        }
+        operands = (*operands, _padding.as_fill(fill, dtype))
+        padded = room.execute(_padding.matches_to_padded, operands, {"shape": shape, **sides})
+        return wrap_like(resized(padded, len(self), channels, rows, columns), self._values, fill)
+
+    def _with_room(self, results_each: int = 1) -> tuple[Room, tuple[Any, ...], PairShape]:
+        """The values and both offsets, and their shape, at the sizes to compute with."""
+        values, offsets, shape = unwrap(self._values), (self._x_offsets, self._y_offsets), self._shape
+        room = Room(values, *offsets, exact=self._overflows())
+        values, row_bytes = room.rows(values), shape.channels * values.dtype.itemsize
+        x_capacity, y_capacity = (room.size("rows", rows, row_bytes) for rows in (shape.x_capacity, shape.y_capacity))
+        roomy = PairShape(shape.channels, x_capacity, y_capacity, len(values))
+        return room, (values, *room.offsets(*offsets, results_each=results_each)), roomy
+
+    def _overflows(self) -> bool:
+        """Whether concrete offsets ask for more than there is, as those that came out of `jit` may."""
+        x, y, shape = concrete(self._x_offsets), concrete(self._y_offsets), self._shape
+        if x is None or y is None:
+            return False
+        entries = shape.entries(np.diff(x).astype(np.int64), np.diff(y)).sum()
+        return ends_past(x, shape.x_capacity) or ends_past(y, shape.y_capacity) or entries > len(self._values)
 
     def __len__(self) -> int:
         return self._x_offsets.shape[-1] - 1
@@ -61,8 +86,8 @@ class Matches:
         heights, widths = (np.diff(np.asarray(x)[: index + 2]) for x in (self._x_offsets, self._y_offsets))
         entries = self._shape.entries(heights, widths)
         start = int(entries[:-1].sum())
-        block = self._values[start : start + int(entries[-1])]
-        return block.reshape((self._shape.channels, int(heights[-1]), int(widths[-1])))
+        shape = (self._shape.channels, int(heights[-1]), int(widths[-1]))
+        return block(self._values, start, start + int(entries[-1]), shape)
 
     def __repr__(self) -> str:
         return f"Matches(values={self._values!r}, x_offsets={self._x_offsets!r}, y_offsets={self._y_offsets!r})"

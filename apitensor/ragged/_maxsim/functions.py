@@ -8,13 +8,14 @@ from jax import lax
 
 from apitensor._array.boundary import wrap_like
 from apitensor._array.dtypes import working_dtype
-from apitensor._array.execution import execute
 from apitensor.pallas.ragged.pairs import PairShape
 from apitensor.ragged._checks import check_paired, check_sequences, resolve_precision
 from apitensor.ragged._maxsim import rules
 from apitensor.ragged._maxsim.xla import sum_by_query
 from apitensor.ragged._offsets import missing_unless, pairs_hold, report_offsets
 from apitensor.ragged._ragged import Ragged
+from apitensor.ragged._resize import resized
+from apitensor.ragged._room import Room
 from apitensor.ragged._topk.rules import pool_products
 
 
@@ -40,9 +41,16 @@ def maxsim(queries: Ragged, documents: Ragged, *, paired: bool = False, precisio
         )
     if paired:
         check_paired("maxsim", queries=queries, documents=documents)
-    operands = (query_values, document_values, query_offsets, document_offsets)
-    scores = execute(_maxsim, operands, {"paired": bool(paired), "precision": precision})
-    return wrap_like(scores, queries.values, documents.values)
+    room = Room(query_values, document_values, query_offsets, document_offsets)
+    if paired:
+        counts, offsets = [len(queries)], room.offsets(query_offsets, document_offsets)
+    else:
+        counts = [len(queries), len(documents)]
+        offsets = room.offsets(query_offsets, results_each=counts[1])
+        offsets += room.offsets(document_offsets, results_each=counts[0])
+    operands = (room.rows(query_values, tight=not paired), room.rows(document_values), *offsets)
+    scores = room.execute(_maxsim, operands, {"paired": bool(paired), "precision": precision})
+    return wrap_like(resized(scores, *counts), queries.values, documents.values)
 
 
 def _maxsim(

@@ -8,15 +8,16 @@ import jax.numpy as jnp
 from jax import lax
 
 from apitensor._array.arguments import as_ints
-from apitensor._array.boundary import ArrayLike, unwrap, wrap_like
-from apitensor._array.execution import execute
+from apitensor._array.boundary import ArrayLike, wrap_like
 from apitensor._formula.scalar_function import ScalarFunction
 from apitensor.pallas.ragged.pairs import PairShape
-from apitensor.ragged._checks import check_operands, resolve_precision, trace_activation
+from apitensor.ragged._checks import check_operands, resolve_precision, trace_activation, with_room
 from apitensor.ragged._match.matches import Matches
 from apitensor.ragged._match.projection import project_real_rows
 from apitensor.ragged._offsets import report_offsets
 from apitensor.ragged._ragged import Ragged
+from apitensor.ragged._resize import resized
+from apitensor.ragged._room import Room
 from apitensor.ragged._topk.rules import pool_matrices, pool_products
 
 
@@ -34,8 +35,9 @@ def topk_mean(m: Matches, ks: Sequence[int]) -> Ragged:
     """
     if not isinstance(m, Matches):
         raise TypeError(f"topk_mean: m is of type {type(m).__name__}; it must be the Matches that match_matrix returns")
-    options = {"shape": m._shape, "ks": _check_ks("topk_mean", ks)}
-    pooled = execute(_topk_mean, (unwrap(m.values), m._x_offsets, m._y_offsets), options)
+    ks = _check_ks("topk_mean", ks)
+    room, operands, shape = m._with_room()
+    pooled = resized(room.execute(_topk_mean, operands, {"shape": shape, "ks": ks}), m._shape.x_capacity)
     return Ragged.tree_unflatten(None, (wrap_like(pooled, m.values), m._x_offsets))
 
 
@@ -60,7 +62,8 @@ def match_topk(
     x_values, _, y_values, x_offsets, _ = operands
     function, captured = trace_activation("match_topk", activation, x_values, y_values)
     options = {"ks": _check_ks("match_topk", ks), "activation": function, "precision": precision}
-    pooled = execute(_match_topk, (*operands, *captured), options)
+    room = Room(*operands)
+    pooled = resized(room.execute(_match_topk, (*with_room(room, *operands), *captured), options), len(x_values))
     return Ragged.tree_unflatten(None, (wrap_like(pooled, x.values, w, y.values), x_offsets))
 
 

@@ -1,0 +1,141 @@
+"""Eager calls on batches of ever new sizes: right results from a few programs, and no copies of an index."""
+
+import functools
+import gc
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.extend.backend import get_backend
+
+import apitensor as xp
+from apitensor import ragged
+from apitensor.ragged import Ragged, _programs, _resize, _room
+from tests.ragged.reference import flat, matrices, random_batch
+from tests.support import assert_close, compilations
+
+EXACT = {"precision": "highest"}
+
+
+@pytest.fixture(autouse=True)
+def no_size_has_been_met(monkeypatch):
+    monkeypatch.setattr(_room, "_exact_sizes", {})
+
+
+@pytest.fixture
+def always_rounded(monkeypatch):
+    """As late in a loop, when the sizes that are kept exact are all taken."""
+    monkeypatch.setattr(_room, "_EXACT_SIZES", 0)
+
+
+def sequences(seed, lengths, width=3):
+    random = np.random.default_rng(seed)
+    return [random.standard_normal((length, width), "float32") for length in lengths]
+
+
+def scores(queries, documents):
+    return np.array([[(q.astype(float) @ d.T).max(1, initial=-np.inf).sum() for d in documents] for q in queries])
+
+
+def test_a_reranking_loop_stops_compiling(monkeypatch):
+    monkeypatch.setattr(_room, "_EXACT_SIZES", 1)
+    random = np.random.default_rng(0)
+    with compilations() as compiled:
+        for seed in range(40):
+            queries = sequences(seed, [random.integers(1, 9)])
+            documents = sequences(seed, [0, *random.integers(15, 17, random.integers(9, 15))])
+            batch = Ragged.from_list(jax.device_put(documents) if seed % 2 else documents)
+            result = ragged.maxsim(Ragged.from_list(queries), batch, **EXACT)
+            assert_close(result, scores(queries, documents), 1e-6)
+    assert len(compiled) <= 4  # Rows and documents each have one exact size and one round one.
+
+
+def test_an_eager_gradient_loop_stops_compiling(always_rounded):
+    def check(lengths):
+        query, documents = np.float32([[1, 0, 0], [0, 1, 0]]), sequences(0, lengths)
+
+        def rerank(values):
+            return ragged.maxsim(Ragged.from_list([query]), Ragged.from_lengths(values, lengths), **EXACT)
+
+        (gradient,) = jax.vjp(rerank, np.concatenate(documents))[1](np.ones((1, len(lengths)), "float32"))
+        assert gradient.tolist() == np.concatenate([(d == d.max(0)) * [1, 1, 0] for d in documents]).tolist()
+
+    check([2, 9])
+    with compilations() as compiled:
+        check([4, 1, 8])
+    assert compiled == []
+
+
+def test_the_other_calls_compile_nothing_for_new_sizes(always_rounded):
+    def check(x_lengths, y_lengths):
+        batch = random_batch(0, x_lengths, y_lengths)
+        x, y = Ragged(batch.x.astype("float32"), batch.x_offsets), Ragged(batch.y.astype("float32"), batch.y_offsets)
+        w, blocks, width = batch.w.astype("float32"), matrices(batch), max(x_lengths)
+        m = ragged.match_matrix(x, w, y, **EXACT)
+        assert_close(m.values, flat(blocks, batch.size), 4e-6)
+        assert_close(m[0], blocks[0], 4e-6)
+        assert np.array_equal(np.asarray(m.to_padded(width, y_lengths[0]))[0, :, : x_lengths[0]], m[0])
+        best = np.concatenate([*(block.max(2).T for block in blocks), np.zeros((3, 2))])
+        for pooled in (ragged.topk_mean(m, (1,)), ragged.match_topk(x, w, y, (1,), **EXACT)):
+            assert_close(pooled.values, best, 4e-6)
+        padded, mask = x.to_padded(width, fill=7), np.arange(width) < np.array(x_lengths)[:, None]
+        assert np.all(np.asarray(padded)[~mask] == 7)
+        for r in (Ragged.from_padded(padded, x_lengths), Ragged.from_mask(padded, mask)):
+            assert (r.values.tolist(), r[0].tolist()) == (batch.x[:-3].tolist(), batch.x[: x_lengths[0]].tolist())
+
+    check([4, 5], [4, 3])
+    with compilations() as compiled:
+        check([6, 0, 4], [4, 1, 1])
+    assert compiled == []
+
+
+def test_more_room_does_not_hide_offsets_that_are_past_the_end(always_rounded):
+    r = jax.tree.map(lambda x: x[:3], Ragged(jnp.ones((5, 1)), [0, 2, 5]))
+    assert np.isnan(r.to_padded(3)).all()
+    x = Ragged(jnp.ones((3, 1)), [0, 1, 3])
+    m = jax.jit(lambda x: ragged.match_matrix(x, jnp.ones((1, 1, 1)), x, size=1))(x)
+    assert np.isnan(m.to_padded(2, 2)).all()
+
+
+def test_an_index_is_read_in_place(monkeypatch):
+    index = jnp.ones((100, 3))
+    monkeypatch.setattr(_room, "WORTH_A_COMPILATION", 2 * index.nbytes)
+
+    def copies(values):
+        return sum(_room.Room(values).rows(values) is not values for _ in range(10))
+
+    assert copies(index) == 0
+    assert [copies(jnp.ones((rows, 3))) for rows in (99, 98)] == [0, 2]
+    monkeypatch.setattr(_room, "_EXACT_SIZES", 0)
+    assert copies(jnp.ones((201, 3))) == 0
+
+
+def test_the_programs_for_sizes_that_cannot_be_rounded_do_not_pile_up(monkeypatch):
+    monkeypatch.setattr(_programs, "_program", functools.lru_cache(1)(_programs._program.__wrapped__))
+    monkeypatch.setattr(_room, "WORTH_A_COMPILATION", 0)
+    monkeypatch.setattr(_resize, "WORTH_A_COMPILATION", 0)
+
+    def programs_after(rows):
+        assert Ragged(np.ones(rows, "int8"), [0, rows]).to_padded(rows).tolist() == [[1] * rows]
+        assert _resize.resized(np.ones(rows, "int8"), 4).tolist() == [1] * rows + [0] * (4 - rows)
+        gc.collect()
+        return len(get_backend().live_executables())
+
+    assert programs_after(1) >= programs_after(2) >= programs_after(3)
+
+
+def test_rounded_arrays_keep_their_device_and_can_be_mapped():
+    device, data = jax.devices()[-1], np.arange(6).reshape(3, 2)
+    grown = _resize.resized(jnp.asarray(xp.asarray(data, device=device)), 4, 1)
+    assert (grown.tolist(), grown.dtype, grown.device) == ([[0], [2], [4], [0]], data.dtype, device)
+    assert jax.vmap(lambda x: _resize.resized(x, 2), 1)(data.astype("int8")).tolist() == [[0, 2], [1, 3]]
+
+
+def test_a_long_list_of_jax_arrays_compiles_nothing():
+    parts = sequences(0, np.arange(2000) % 5)
+    on_device = jax.device_put([*parts[:-1], parts[-1].astype("float16")], jax.devices()[-1])
+    with compilations() as compiled:
+        r = Ragged.from_list(on_device, capacity=4001)
+    assert (compiled, r.values.dtype, r.values.device) == ([], "float32", jax.devices()[-1])
+    assert np.array_equal(r.values, np.concatenate([*parts[:-1], on_device[-1], np.zeros((1, 3))]))
