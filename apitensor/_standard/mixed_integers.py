@@ -6,7 +6,7 @@ Each public function here stands in for `apply_promoted`, to which it leaves any
 import cmath
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, TypeAlias
 
 import jax
@@ -14,10 +14,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from apitensor._array import integer_parts
-from apitensor._array.dispatch import apply, apply_promoted
+from apitensor._array.dispatch import already_promoted, apply, apply_promoted
 from apitensor._array.dtypes import COMPLEX, HALF, INTEGER, REAL, SCALAR_RANKS, DType, common_dtype, rank_of, scalar_as
 from apitensor._array.execution import Formula, name_of
-from apitensor._array.intake import peek, promoted_dtype
+from apitensor._array.intake import peek
 from apitensor._array.integer_parts import Parts, is_rounded_by, parts_dtype, split
 from apitensor._standard import elementwise_formulas
 
@@ -52,17 +52,21 @@ def _on_parts(method: _OnParts, formula: Formula) -> Formula:
     return on_parts
 
 
-def _stand_in(method: _OnParts, equivalent: Callable[[Any, DType], Any] = lambda number, dtype: number) -> Formula:
-    """``equivalent`` gives the number that is split in place of a Python number."""
+def _stand_in(
+    method: _OnParts, equivalent: Callable[[Any, DType], Any] | None = None, only: Container[DType] | None = None
+) -> Formula:
+    """``equivalent`` gives the number to split in place of a Python number, and ``only`` the dtypes that need care."""
 
     def stand_in(formula: Formula, x1: Any, x2: Any, **options: Any) -> Any:
-        if not loses_digits(name := name_of(formula), x1, x2):
-            return apply_promoted(formula, x1, x2, **options)
+        if ready := already_promoted(name := name_of(formula), (x1, x2)):
+            return apply(formula, *ready, **options)
         operands, values = [x1, x2], [peek(name, x1), peek(name, x2)]
         dtype = common_dtype(*values)
+        if (only and dtype not in only) or not loses_digits(name, x1, x2):
+            return apply_promoted(formula, x1, x2, **options)
         for place, value in enumerate(values):
             if type(value) in SCALAR_RANKS:
-                number = equivalent(value, dtype)
+                number = equivalent(value, dtype) if equivalent else value
                 operands[place] = scalar_as(name, number, dtype)
                 nearest = operands[place].item()
                 operands.append(scalar_as(name, number - nearest if cmath.isfinite(nearest) else 0, dtype))
@@ -113,10 +117,5 @@ comparing = _stand_in(integer_parts.compare, _between_the_same_integers)
 searching = _stand_in(_as_pairs, _between_the_same_integers)
 summing = _stand_in(_sum)
 dividing = _stand_in(_division, _rounded_unless_whole)
-_widening = _stand_in(_nearest)
-
-
-def scaling(formula: Formula, x1: Any, x2: Any) -> Any:
-    """For operations in which nothing cancels, so that only 16-bit floats are too narrow."""
-    is_half = promoted_dtype(name_of(formula), x1, x2) in HALF
-    return (_widening if is_half else apply_promoted)(formula, x1, x2)
+# For operations in which nothing cancels, so that only 16-bit floats are too narrow.
+scaling = _stand_in(_nearest, only=HALF)

@@ -41,11 +41,8 @@ def block(x: Any, start: int, end: int, shape: tuple[int, ...]) -> Any:
 
 def joined(parts: Sequence[Any], capacity: int) -> jax.Array:
     """JAX and NumPy arrays end to end, and then zeros. XLA is very slow to compile that for many parts."""
-    arrays, rows, row = (
-        [part for part in parts if isinstance(part, jax.Array)],
-        sum(map(len, parts)),
-        parts[0].shape[1:],
-    )
+    arrays = [part for part in parts if isinstance(part, jax.Array)]
+    rows, row = sum(map(len, parts)), parts[0].shape[1:]
     is_worthwhile = len(arrays) > _MANY_PARTS or sum(x.nbytes for x in arrays) <= WORTH_A_COMPILATION
     if not (all(map(is_on_one_device, arrays)) and is_worthwhile):
         parts = [as_jax("from_list", "arrays", part) for part in (*parts, np.zeros((capacity - rows, *row), bool))]
