@@ -1,8 +1,11 @@
 """The Array API standard on JAX, writes included."""
 
+import typing as _typing
+
 from apitensor import fft, linalg
 from apitensor._array.array import Array
 from apitensor._array.autodiff import grad, value_and_grad
+from apitensor._array.missing_names import missing_from_namespace as _missing
 from apitensor._primitive.implementation import implementation
 from apitensor._printing.printing import array_repr as _array_repr  # noqa: F401 (`Array` calls it)
 from apitensor._printing.printing import format_array, printoptions
@@ -29,7 +32,7 @@ from apitensor._standard.constants import (
     uint32,
     uint64,
 )
-from apitensor._standard.conversion import asarray, from_dlpack
+from apitensor._standard.conversion import asarray
 from apitensor._standard.creation import (
     arange,
     empty,
@@ -47,6 +50,8 @@ from apitensor._standard.creation import (
     zeros_like,
 )
 from apitensor._standard.data_types import astype, can_cast, finfo, iinfo, isdtype, result_type
+from apitensor._standard.data_types import reinterpret as _reinterpret  # noqa: F401 (`Array` calls it)
+from apitensor._standard.dlpack import from_dlpack
 from apitensor._standard.elementwise import (
     abs,
     acos,
@@ -138,11 +143,27 @@ from apitensor._standard.manipulation import (
     unstack,
 )
 from apitensor._standard.numpy_extras import allclose, array_equal, isclose, ravel_multi_index, unravel_index
+from apitensor._standard.numpy_routines import bincount, median, nan_to_num, pad
+from apitensor._standard.numpy_spellings import (
+    array,
+    concatenate,
+    cumprod,
+    cumsum,
+    diag,
+    dot,
+    einsum,
+    outer,
+    ravel,
+    transpose,
+)
 from apitensor._standard.searching import argmax, argmin, count_nonzero, nonzero, searchsorted, where
 from apitensor._standard.sets import isin, unique_all, unique_counts, unique_inverse, unique_values
-from apitensor._standard.sorting import argsort, sort
+from apitensor._standard.sorting import argsort, sort, top_k
 from apitensor._standard.statistics import cumulative_prod, cumulative_sum, max, mean, min, prod, std, sum, var
 from apitensor._standard.utility import all, any, diff
+
+if not _typing.TYPE_CHECKING:  # A type checker would then let any name pass.
+    __getattr__ = _missing
 
 __version__ = "0.1.0"
 __array_api_version__ = "2025.12"
@@ -163,6 +184,7 @@ __all__ = [
     "argmax",
     "argmin",
     "argsort",
+    "array",
     "array_equal",
     "asarray",
     "asin",
@@ -172,6 +194,7 @@ __all__ = [
     "atan2",
     "atanh",
     "bfloat16",
+    "bincount",
     "bitwise_and",
     "bitwise_invert",
     "bitwise_left_shift",
@@ -188,16 +211,22 @@ __all__ = [
     "complex64",
     "complex128",
     "concat",
+    "concatenate",
     "conj",
     "copysign",
     "cos",
     "cosh",
     "count_nonzero",
+    "cumprod",
+    "cumsum",
     "cumulative_prod",
     "cumulative_sum",
+    "diag",
     "diff",
     "divide",
+    "dot",
     "e",
+    "einsum",
     "empty",
     "empty_like",
     "equal",
@@ -254,12 +283,14 @@ __all__ = [
     "max",
     "maximum",
     "mean",
+    "median",
     "meshgrid",
     "min",
     "minimum",
     "moveaxis",
     "multiply",
     "nan",
+    "nan_to_num",
     "negative",
     "newaxis",
     "nextafter",
@@ -267,12 +298,15 @@ __all__ = [
     "not_equal",
     "ones",
     "ones_like",
+    "outer",
+    "pad",
     "permute_dims",
     "pi",
     "positive",
     "pow",
     "printoptions",
     "prod",
+    "ravel",
     "ravel_multi_index",
     "real",
     "reciprocal",
@@ -302,6 +336,8 @@ __all__ = [
     "tanh",
     "tensordot",
     "tile",
+    "top_k",
+    "transpose",
     "tril",
     "triu",
     "trunc",

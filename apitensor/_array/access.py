@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.core import Tracer
+from jax.extend.core import find_top_trace, set_current_trace
 from jax.sharding import AbstractMesh
 
 from apitensor._array import indexing, ownership
@@ -15,6 +16,9 @@ from apitensor._array.host_memory import is_lent
 from apitensor._array.layouts import on_operands, pack_eagerly, pack_traced
 from apitensor._array.ownership import Handle, glimpse, is_eager, share
 from apitensor._array.windows import Layer, View, layers_of, may_overlap, narrowed, simplified
+
+# Among more operands than this, views are read one by one: a program for all of them would be slow to compile.
+_MOST_FUSED = 8
 
 
 def view_of(x: Any) -> View:
@@ -62,6 +66,8 @@ def _compute_eagerly(formula: Formula, operands: Sequence[Any], options: dict[st
 def compute(formula: Formula, operands: Sequence[Any], options: dict[str, Any]) -> Any:
     """`execute` for operands that may also be an `Array` or a `View`."""
     if is_eager():
+        if len(operands) > _MOST_FUSED:
+            operands = [read_now(view) if (view := view_of(x)).layers else x for x in operands]
         return _compute_eagerly(formula, operands, options, False)
     return execute(formula, [read_now(x) if type(x) is View else export(x) for x in operands], options)
 
@@ -132,14 +138,29 @@ def read_now(view: View) -> jax.Array:
     if is_eager():
         return _compute_eagerly(_view, [view], {}, False)
     if _is_concrete(view):
-        no_mesh = jax.sharding.use_abstract_mesh(AbstractMesh((), ()))  # or `shard_map` would claim the call
-        with jax.core.eval_context(), jax.disable_jit(False), no_mesh:
-            return _compute_eagerly(_view, [view], {}, False)
+        return _read_outside(view)
     value = export(view.base)
     if value.dtype in WIDE and not jax.enable_x64.value:
         return call_wide("a view", _view, value, [layer.starts for layer in view.layers])
     # Static slices batch and differentiate best.
     return indexing.read(View(value if isinstance(value, Tracer) else jnp.asarray(value), view.layers, view.part))
+
+
+def _read_outside(view: View) -> jax.Array:
+    no_mesh = jax.sharding.use_abstract_mesh(AbstractMesh((), ()))  # or `shard_map` would claim the call
+    with jax.core.eval_context(), jax.disable_jit(False), no_mesh:
+        return _compute_eagerly(_view, [view], {}, False)
+
+
+def _read_where_made(view: View, trace: Any) -> jax.Array:
+    """JAX may flatten the result of a function when it has already left that function's trace."""
+    if trace is not None and trace is find_top_trace(()):
+        return read_now(view)
+    if _is_concrete(view):
+        return _read_outside(view)
+    mesh = jax.sharding.use_abstract_mesh(jax.typeof(glimpse(view.base)).sharding.mesh)
+    with set_current_trace(trace or find_top_trace(())), mesh:
+        return read_now(view)
 
 
 def export(x: Any) -> Any:
@@ -152,6 +173,6 @@ def export(x: Any) -> Any:
     version, known = ownership.version_of(view.base), x._exported
     if known is not None and known[0] == version and not known[1].is_deleted():
         return known[1]
-    value = read_now(view)
+    value = _read_where_made(view, x._trace())
     x._exported = None if isinstance(value, Tracer) or is_lent(glimpse(x)) else (version, value)
     return value

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator
 from enum import Enum
 from types import ModuleType
-from typing import Any, final
+from typing import TYPE_CHECKING, Any, final
 
 import jax
 import numpy as np
-from jax.extend.core import get_opaque_trace_state
+from jax.extend.core import find_top_trace, get_opaque_trace_state
 
 from apitensor._array import items, keys
 from apitensor._array.access import export, read_now, taken
@@ -19,6 +20,7 @@ from apitensor._array.dtypes import DTypeLike, Scalar
 from apitensor._array.execution import put
 from apitensor._array.host_memory import LENT
 from apitensor._array.intake import is_tracer
+from apitensor._array.missing_names import missing_from_array
 from apitensor._array.operators import Operators, namespace
 from apitensor._array.ownership import Handle, glimpse, guard, inspecting
 from apitensor._array.windows import View, permutation
@@ -50,6 +52,9 @@ class Array(Handle, Operators):
             )
         self._value, self._view, self._custody, self._trace = value, None, None, get_opaque_trace_state()
         guard(self)
+
+    if not TYPE_CHECKING:  # A type checker would then let any name pass.
+        __getattr__ = missing_from_array
 
     def __getitem__(self, key: Any, /) -> Array:
         """The selected elements, by NumPy's rules: a view, unless `key` holds arrays or names one element."""
@@ -127,6 +132,10 @@ class Array(Handle, Operators):
     def __index__(self, /) -> int:
         return export(self).__index__()
 
+    def __bytes__(self) -> bytes:
+        """The elements' bytes, row by row."""
+        return np.asarray(self).tobytes()
+
     def __repr__(self) -> str:
         return namespace._array_repr(self)
 
@@ -156,15 +165,21 @@ class Array(Handle, Operators):
         copy: bool | None = None,
     ) -> Any:
         """A DLPack capsule of the present elements, which later writes to this array leave alone."""
-        if copy is False and dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
+        own_device = self.__dlpack_device__()
+        if copy is False and dl_device is not None and tuple(dl_device) != own_device:
             raise BufferError(f"__dlpack__: copy is False, but the data is on {self.device} and must go to {dl_device}")
         # XLA makes only the unversioned capsule, which suits every `max_version`. A copy must not narrow 64-bit data.
-        with jax.enable_x64(True):
-            return export(self).__dlpack__(stream=stream, dl_device=dl_device, copy=copy)
+        try:
+            with jax.enable_x64(True), jax.core.eval_context():
+                return export(self).__dlpack__(stream=stream, dl_device=dl_device, copy=copy)
+        except (RuntimeError, ValueError) as error:
+            raise BufferError(f"__dlpack__: this {self.dtype} array cannot be exported as asked: {error}") from error
 
     def __dlpack_device__(self, /) -> tuple[Enum, int]:
         """The DLPack type and number of the device."""
-        return inspecting(self, lambda value: value.__dlpack_device__())
+        if is_tracer(self):
+            raise BufferError("a traced array has no memory for DLPack; export it outside the transformation")
+        return inspecting(self, _dlpack_device)
 
     def __copy__(self) -> Array:
         return wrap(export(self))
@@ -174,6 +189,12 @@ class Array(Handle, Operators):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return namespace.asarray, (np.asarray(self),)
+
+
+def _dlpack_device(value: Any) -> tuple[Enum, int]:
+    if isinstance(value, jax.Array) and value.is_deleted():
+        raise BufferError("this array was donated or deleted, so it has no memory for DLPack")
+    return value.__dlpack_device__()
 
 
 def wrap(value: Any) -> Array:
@@ -195,7 +216,7 @@ def is_window(x: Any) -> bool:
 def wrap_view(view: View) -> Array:
     """An `Array` for a view whose base is one."""
     array = _new(Array)
-    array._view = view
+    array._view, array._trace = view, weakref.ref(find_top_trace(()))
     array._value = array._custody = array._exported = None
     return array
 

@@ -1,5 +1,6 @@
 """Devices: what may name one, and where an array is."""
 
+import copyreg
 from typing import Any, TypeAlias
 
 import jax
@@ -32,3 +33,11 @@ def device_of(value: Any) -> Device:
 def committed_device(value: Any) -> Device:
     """The device that `value` was explicitly placed on, else None."""
     return value.device if device_of(value) is not None and value.committed else None
+
+
+def _find_device(platform: str, number: int) -> Device:
+    return next(device for device in jax.devices(platform) if device.id == number)
+
+
+# scikit-learn deep-copies and pickles what holds `x.device`, which JAX's devices refuse.
+copyreg.pickle(jax.Device, lambda device: (_find_device, (device.platform, device.id)))

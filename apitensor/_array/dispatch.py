@@ -88,12 +88,14 @@ def already_promoted(function: str, operands: Sequence[Any]) -> Sequence[Any] | 
 
 
 @functools.cache
-def _converting(formula: Formula) -> Formula:
-    def converting(*operands: jax.Array, dtype: DType, **options: Any) -> Any:
+def converting(formula: Formula) -> Formula:
+    """`formula` with its operands first converted to its option `dtype`."""
+
+    def converted(*operands: jax.Array, dtype: DType, **options: Any) -> Any:
         return formula(*[operand.astype(dtype) for operand in operands], **options)
 
-    converting.__name__ = formula.__name__
-    return converting
+    converted.__name__ = formula.__name__
+    return converted
 
 
 def apply_promoted(formula: Formula, /, *operands: Any, **options: Any) -> Any:
@@ -102,7 +104,7 @@ def apply_promoted(formula: Formula, /, *operands: Any, **options: Any) -> Any:
     if ready := already_promoted(name, operands):
         return apply(formula, *ready, **options)
     dtype = promoted_dtype(name, *operands)
-    return apply(_converting(formula), *[as_operand(name, x, dtype) for x in operands], dtype=dtype, **options)
+    return apply(converting(formula), *[as_operand(name, x, dtype) for x in operands], dtype=dtype, **options)
 
 
 # JAX's own elementwise calls take about 5 µs, so the functions below go straight to the program in the usual cases.
@@ -134,7 +136,7 @@ def _mixed(formula: Formula, first: DType, second: DType, x64: bool) -> Formula 
     dtype = common_dtype(first, second)
     if is_rounded_by(first, dtype) or is_rounded_by(second, dtype):
         return None
-    return compiled(_converting(formula), dtype=dtype) if x64 or WIDE.isdisjoint((first, second, dtype)) else None
+    return compiled(converting(formula), dtype=dtype) if x64 or WIDE.isdisjoint((first, second, dtype)) else None
 
 
 def binary(formula: Formula, x1: Any, x2: Any, otherwise: Formula = apply_promoted) -> Any:

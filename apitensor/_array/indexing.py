@@ -100,17 +100,14 @@ def _write_layers(
     return _write_layers(x, layers[:-1], value, Picking(tuple(range(len(shape))), 0, in_range, picking.repeats), outer)
 
 
-def settled(updated: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """An array that was just written to, in `shape`, such that XLA moves no reshape into the write.
+def settled(updated: jax.Array) -> jax.Array:
+    """An array that was just written to, hidden from the XLA pass that would move a later reshape into the write.
 
-    It does that where only axes of size 1 come or go. On a CPU the write then works in place even if its value comes
-    from elsewhere in the array.
+    On a CPU the write would then work in place even if its value came from elsewhere in the array.
     """
     if not CPU_OVERWRITES_SOURCES:
-        return updated.reshape(shape)
-    if [side for side in updated.shape if side != 1] != [side for side in shape if side != 1]:
-        updated = updated.reshape(shape)  # which is free only on this side of the barrier
-    return lax.platform_dependent(updated, cpu=lax.optimization_barrier, default=lambda x: x).reshape(shape)
+        return updated
+    return lax.platform_dependent(updated, cpu=lax.optimization_barrier, default=lambda x: x)
 
 
 def _read_layer(x: jax.Array, layer: Layer, picking: Picking, points: Sequence[jax.Array]) -> jax.Array:
@@ -143,7 +140,9 @@ def _write_layer(
         key, order, in_range = _key(layer, picking, points, position_dtype(source))
         mode, unique = "promise_in_bounds" if in_range else "drop", not picking.repeats
         places, value = _with_axes_for(key, x.reshape(source)).at[key], value.transpose(np.argsort(order))
-        return settled(places.set(value, mode=mode, unique_indices=unique, wrap_negative_indices=False), x.shape)
+        return settled(places.set(value, mode=mode, unique_indices=unique, wrap_negative_indices=False)).reshape(
+            x.shape
+        )
     axes = [cut.axis for cut in cuts if cut.axis is not None]
     corner, extent = _box(layer)
     box = _turned(
@@ -151,8 +150,8 @@ def _write_layer(
     )
     if extent == source:
         return box.reshape(x.shape)
-    corner = _alike(corner, source)
-    return settled(lax.dynamic_update_slice(x.reshape(source), box, corner, allow_negative_indices=False), x.shape)
+    updated = lax.dynamic_update_slice(x.reshape(source), box, _alike(corner, source), allow_negative_indices=False)
+    return settled(updated).reshape(x.shape)
 
 
 def _box(layer: Layer) -> tuple[list[Any], tuple[int, ...]]:

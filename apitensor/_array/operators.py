@@ -2,13 +2,13 @@
 
 import sys
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import jax
 import numpy as np
 
 from apitensor._array.arguments import Axes
-from apitensor._array.dtypes import DTypeLike
+from apitensor._array.dtypes import DTypeLike, rank_of
 
 # The namespace is built on `Array`, so it cannot be imported here. Python has registered it by now, and it is complete
 # before any array exists.
@@ -52,7 +52,7 @@ def _arithmetic(name: str) -> tuple[Callable[[Any, Any], Any], Callable[[Any, An
     return _forward(name), _reflected(name), _in_place(name)
 
 
-def _reduce(name: str, x: Any, out: None, **options: Any) -> Any:
+def _call(name: str, x: Any, out: None, **options: Any) -> Any:
     if out is not None:
         raise TypeError(f"{name}: out is of type {type(out).__name__}; it must be None, so write out[...] = x.{name}()")
     return getattr(namespace, name)(x, **options)
@@ -110,32 +110,108 @@ class Operators:
         """``reshape(self, shape)``, with the shape as one tuple or as separate integers."""
         return namespace.reshape(self, shape[0] if len(shape) == 1 else shape)
 
+    def transpose(self, *axes: Any) -> Self:
+        """``transpose(self, axes)``, with the axes as one tuple or as separate integers."""
+        return namespace.transpose(self, axes[0] if len(axes) == 1 else axes or None)
+
+    def ravel(self, order: Literal["C", "F"] = "C") -> Self:
+        """``ravel(self, order)``"""
+        return namespace.ravel(self, order)
+
+    def flatten(self, order: Literal["C", "F"] = "C") -> Self:
+        """Like `ravel`, but always a copy."""
+        flat = namespace.ravel(self, order)
+        return flat if flat._view is None else flat.copy()
+
+    def squeeze(self: Any, axis: Axes = None) -> Any:
+        """``squeeze(self, axis)``, by default of every axis of size 1."""
+        ones = tuple(place for place, side in enumerate(self.shape) if side == 1)
+        return namespace.squeeze(self, ones if axis is None else axis)
+
+    def view(self, dtype: DTypeLike | None = None) -> Self:
+        """A view of all of the array, or for another dtype, a read-only copy of its bits as that."""
+        return namespace._reinterpret(self, dtype)
+
+    def __contains__(self, value: object, /) -> bool:
+        try:
+            value = namespace.asarray(value) if isinstance(value, list | tuple) else value
+            return _is_operand(value) and bool(namespace.any(namespace.equal(self, value)))
+        except OverflowError:  # an integer that no element could be
+            return False
+
     # `np.sum(x)` and its kin call these methods, and pass `out=None`.
 
     def sum(
         self, axis: Axes = None, *, dtype: DTypeLike | None = None, keepdims: bool = False, out: None = None
     ) -> Self:
         """``sum(self, axis=axis)``"""
-        return _reduce("sum", self, out, axis=axis, dtype=dtype, keepdims=keepdims)
+        return _call("sum", self, out, axis=axis, dtype=dtype, keepdims=keepdims)
 
     def mean(
         self, axis: Axes = None, *, dtype: DTypeLike | None = None, keepdims: bool = False, out: None = None
     ) -> Self:
         """``mean(self, axis=axis)``, after conversion to `dtype` if there is one."""
-        return _reduce("mean", self if dtype is None else self.astype(dtype), out, axis=axis, keepdims=keepdims)
+        return _call("mean", self if dtype is None else self.astype(dtype), out, axis=axis, keepdims=keepdims)
 
     def min(self, axis: Axes = None, *, keepdims: bool = False, out: None = None) -> Self:
         """``min(self, axis=axis)``"""
-        return _reduce("min", self, out, axis=axis, keepdims=keepdims)
+        return _call("min", self, out, axis=axis, keepdims=keepdims)
 
     def max(self, axis: Axes = None, *, keepdims: bool = False, out: None = None) -> Self:
         """``max(self, axis=axis)``"""
-        return _reduce("max", self, out, axis=axis, keepdims=keepdims)
+        return _call("max", self, out, axis=axis, keepdims=keepdims)
 
     def any(self, axis: Axes = None, *, keepdims: bool = False, out: None = None) -> Self:
         """``any(self, axis=axis)``"""
-        return _reduce("any", self, out, axis=axis, keepdims=keepdims)
+        return _call("any", self, out, axis=axis, keepdims=keepdims)
 
     def all(self, axis: Axes = None, *, keepdims: bool = False, out: None = None) -> Self:
         """``all(self, axis=axis)``"""
-        return _reduce("all", self, out, axis=axis, keepdims=keepdims)
+        return _call("all", self, out, axis=axis, keepdims=keepdims)
+
+    def prod(
+        self, axis: Axes = None, *, dtype: DTypeLike | None = None, keepdims: bool = False, out: None = None
+    ) -> Self:
+        """``prod(self, axis=axis)``"""
+        return _call("prod", self, out, axis=axis, dtype=dtype, keepdims=keepdims)
+
+    def var(
+        self,
+        axis: Axes = None,
+        *,
+        dtype: DTypeLike | None = None,
+        ddof: float = 0,
+        keepdims: bool = False,
+        out: None = None,
+    ) -> Self:
+        """``var(self, axis=axis, correction=ddof)``, after conversion to `dtype` if there is one."""
+        x = self if dtype is None else self.astype(dtype)
+        return _call("var", x, out, axis=axis, correction=ddof, keepdims=keepdims)
+
+    def std(
+        self,
+        axis: Axes = None,
+        *,
+        dtype: DTypeLike | None = None,
+        ddof: float = 0,
+        keepdims: bool = False,
+        out: None = None,
+    ) -> Self:
+        """``std(self, axis=axis, correction=ddof)``, after conversion to `dtype` if there is one."""
+        x = self if dtype is None else self.astype(dtype)
+        return _call("std", x, out, axis=axis, correction=ddof, keepdims=keepdims)
+
+    def argmax(self, axis: int | None = None, *, keepdims: bool = False, out: None = None) -> Self:
+        """``argmax(self, axis=axis)``"""
+        return _call("argmax", self, out, axis=axis, keepdims=keepdims)
+
+    def argmin(self, axis: int | None = None, *, keepdims: bool = False, out: None = None) -> Self:
+        """``argmin(self, axis=axis)``"""
+        return _call("argmin", self, out, axis=axis, keepdims=keepdims)
+
+    def clip(self: Any, min: Any = None, max: Any = None, *, out: None = None) -> Any:
+        """``clip(self, min, max)``. As in NumPy, a bound of a higher kind promotes the result."""
+        dtype = namespace.result_type(self, *[bound for bound in (min, max) if bound is not None])
+        return _call(
+            "clip", self.astype(dtype) if rank_of(dtype) > rank_of(self.dtype) else self, out, min=min, max=max
+        )

@@ -47,7 +47,7 @@ class Handle:
     _value: Any  # a shared `jax.Array`, or whatever `jax.tree.map` put here; None if it is owned, lent or a view
     _view: View | None
     _custody: Custody | None
-    _trace: object  # of a base: the transformation that it was made in
+    _trace: Any  # the transformation that it was made in: for a base its state, for a view a weak reference to it
     _exported: tuple[int, jax.Array] | None  # of a view: its last export, and its base's version then
 
     @property

@@ -222,6 +222,14 @@ def needs_copy(view: View, shape: tuple[int, ...]) -> bool:
     return _restrided(view.shape, address[1], shape) is None
 
 
+def is_contiguous(view: View) -> bool:
+    """Whether NumPy would find the view's elements in order, with no gaps."""
+    if not view.layers or view.size <= 1:
+        return view.part is None or view.size <= 1
+    address = _address(view.layers)
+    return view.part is None and address is not None and _restrided(view.shape, address[1], [view.size]) == [1]
+
+
 def simplified(view: View) -> View:
     """The view as one layer on its base, if need be in another shape. One that no shape suits stays as it is."""
     layers, source = view.layers, view.base.shape

@@ -1,4 +1,4 @@
-"""The creation functions that take existing data: `asarray` and `from_dlpack`."""
+"""`asarray`: an `Array` from existing data."""
 
 from typing import Any
 
@@ -11,17 +11,17 @@ from apitensor._array import dtypes
 from apitensor._array.array import Array, wrap
 from apitensor._array.boundary import unwrap
 from apitensor._array.devices import Device, check_device, default_device
-from apitensor._array.dispatch import apply, apply_promoted
+from apitensor._array.dispatch import apply
 from apitensor._array.dtypes import INTEGER, SCALAR_RANKS, DType, DTypeLike, as_dtype, rank_of
 from apitensor._array.execution import put, strong
 from apitensor._array.host_memory import mark_lent, snapshot
 from apitensor._array.intake import is_on, is_tracer, peek
 from apitensor._array.ownership import glimpse
 from apitensor._standard.data_types import check_keeps_imaginary, convert
+from apitensor._standard.manipulation import joined
 
 # Up to this size a compiled identity is the quickest way onto a device; beyond it, its extra copy costs more.
 _SMALL_BYTES = 1 << 16
-_DLPACK_CPU = 1
 
 
 def integer_dtype(function: str, low: int, high: int) -> DType:
@@ -52,16 +52,16 @@ def _asarray(x: jax.Array) -> jax.Array:
     return x
 
 
-def _asarray_of_rows(*rows: jax.Array) -> jax.Array:
-    return jnp.stack(rows)
+def _asarray_of_rows(*rows: jax.Array, axis: int) -> jax.Array:
+    return jnp.stack(rows, axis)
 
 
 def _from_nested_arrays(obj: Any, dtype: DType | None) -> jax.Array:
     rows = [row if dtype is None and type(row) in SCALAR_RANKS else unwrap(asarray(row, dtype=dtype)) for row in obj]
-    return apply_promoted(_asarray_of_rows, *rows)
+    return joined(_asarray_of_rows, rows, 0)
 
 
-def _host_view(obj: Any) -> np.ndarray:
+def host_view(obj: Any) -> np.ndarray:
     """NumPy's view of a buffer, or of whatever else NumPy can read."""
     view = np.asarray(memoryview(obj) if isinstance(obj, bytes) else obj)
     if not (jnp.issubdtype(view.dtype, jnp.number) or view.dtype == bool):
@@ -79,7 +79,7 @@ def _upload(host: np.ndarray, device: Device) -> jax.Array:
     return put("asarray", host, device)
 
 
-def _share(function: str, view: np.ndarray, device: Device) -> jax.Array | None:
+def on_same_memory(function: str, view: np.ndarray, device: Device) -> jax.Array | None:
     """A JAX array on the memory of `view`, if XLA can use that memory as it is."""
     if getattr(device, "platform", None) != "cpu" or not view.flags.c_contiguous or not view.dtype.isnative:
         return None
@@ -92,23 +92,24 @@ def _share(function: str, view: np.ndarray, device: Device) -> jax.Array | None:
     return None
 
 
-def _needs_copy(function: str, reason: str) -> ValueError:
-    return ValueError(f"{function}: copy is False, but {reason}; pass copy=None to allow a copy")
+class CopyNeeded(ValueError, BufferError):
+    """`copy` is False, but a copy is needed. The standard names both errors for that."""
 
 
-_UNSHAREABLE = "XLA shares only host memory that is row-major, aligned to 64 bytes and stays on the CPU"
-_NOT_ROW_MAJOR = "XLA shares only memory that is row-major, with no gaps"
-_GPU_ALIGNMENT = 16
-_NOT_ALIGNED = f"XLA shares only GPU memory that is aligned to {_GPU_ALIGNMENT} bytes"
+def needs_copy(function: str, reason: str) -> CopyNeeded:
+    return CopyNeeded(f"{function}: copy is False, but {reason}; pass copy=None to allow a copy")
 
 
-def _from_jax(function: str, obj: Any, dtype: DType | None, device: Device, copy: bool | None) -> Array:
+UNSHAREABLE = "XLA shares only host memory that is row-major, aligned to 64 bytes and stays on the CPU"
+
+
+def from_jax(function: str, obj: Any, dtype: DType | None, device: Device, copy: bool | None) -> Array:
     value = peek(function, obj)
     converts, moves = dtype is not None and dtype != value.dtype, not is_on(obj, device)
     if copy is False and converts:
-        raise _needs_copy(function, f"the data is {value.dtype} and dtype is {dtype}")
+        raise needs_copy(function, f"the data is {value.dtype} and dtype is {dtype}")
     if copy is False and moves and not is_tracer(obj):
-        raise _needs_copy(function, f"the data is on {obj.device} and device is {device}")
+        raise needs_copy(function, f"the data is on {obj.device} and device is {device}")
     weak = getattr(value, "weak_type", False)
     if isinstance(obj, Array) and not (converts or moves or copy or weak):
         return obj
@@ -145,94 +146,24 @@ def asarray(
     if isinstance(obj, Array) and not isinstance(glimpse(obj), jax.Array):
         obj = unwrap(obj)  # `jax.device_get` leaves a NumPy array inside
     if isinstance(obj, Array | jax.Array):
-        return _from_jax("asarray", obj, dtype, device, copy)
+        return from_jax("asarray", obj, dtype, device, copy)
     if hasattr(obj, "__jax_array__"):
-        return _from_jax("asarray", obj.__jax_array__(), dtype, device, copy)
+        return from_jax("asarray", obj.__jax_array__(), dtype, device, copy)
     if type(obj) in SCALAR_RANKS or isinstance(obj, list | tuple | range):
         if copy is False:
-            raise _needs_copy("asarray", f"obj is of type {type(obj).__name__}, which has no buffer to share")
+            raise needs_copy("asarray", f"obj is of type {type(obj).__name__}, which has no buffer to share")
         leaves = list(obj) if isinstance(obj, range) else jax.tree.leaves(obj)
         types = set(map(type, leaves))
         if types <= SCALAR_RANKS.keys():
             return wrap(_upload(_from_numbers(obj, leaves, types, dtype), device))
         if any(isinstance(leaf, jax.Array) for leaf in leaves):
-            return _from_jax("asarray", _from_nested_arrays(obj, dtype), dtype, device, None)
-    view = _host_view(obj)
+            return from_jax("asarray", _from_nested_arrays(obj, dtype), dtype, device, None)
+    view = host_view(obj)
     dtype = view.dtype.newbyteorder("=") if dtype is None else dtype
     if copy is False:
-        shared = _share("asarray", view, device or default_device()) if dtype == view.dtype else None
+        shared = on_same_memory("asarray", view, device or default_device()) if dtype == view.dtype else None
         if shared is None:
-            raise _needs_copy("asarray", _UNSHAREABLE if dtype == view.dtype else f"{view.dtype} must become {dtype}")
+            raise needs_copy("asarray", UNSHAREABLE if dtype == view.dtype else f"{view.dtype} must become {dtype}")
         return wrap(shared)
     check_keeps_imaginary("asarray", view.dtype, dtype)
     return wrap(_upload(snapshot(view, dtype), device))
-
-
-def _from_host_dlpack(view: np.ndarray, device: Device, copy: bool | None) -> Array:
-    device = device or jax.local_devices(backend="cpu")[0]
-    shared = None if copy else _share("from_dlpack", view, device)
-    if shared is None and copy is False:
-        raise _needs_copy("from_dlpack", _UNSHAREABLE)
-    return asarray(view, device=device) if shared is None else wrap(shared)
-
-
-class _Compacted:
-    """Another library's array, which that library copies on export."""
-
-    def __init__(self, x: Any) -> None:
-        self._x, self.__dlpack_device__ = x, x.__dlpack_device__
-
-    def __dlpack__(self, *, stream: int | None = None) -> Any:
-        capsule = self._x.__dlpack__(stream=stream, copy=True)
-        self._x.__dlpack__(stream=stream)  # PyTorch syncs `stream` before it copies; a second export waits for the copy
-        return capsule
-
-
-def _take_dlpack(x: Any, *, may_copy: bool) -> jax.Array:
-    """A row-major JAX array on the device of `x`."""
-    with jax.enable_x64(True):
-        try:
-            value = jax.dlpack.from_dlpack(x, copy=None if may_copy else False)
-            # JAX takes a GPU's memory at any address, and fails only when a program reads it.
-            obstacle = _NOT_ALIGNED if value.size and value.unsafe_buffer_pointer() % _GPU_ALIGNMENT else None
-        except jax.errors.JaxRuntimeError as error:
-            if "striding" not in str(error):
-                raise
-            obstacle = _NOT_ROW_MAJOR
-        if obstacle and not may_copy:
-            raise _needs_copy("from_dlpack", obstacle)
-        if obstacle:
-            value = jax.dlpack.from_dlpack(_Compacted(x))
-    # XLA takes a transposed layout too, but a later copy of it has its elements out of order on JAX 0.10.2.
-    order = [axis for axis in value.format.layout.major_to_minor if value.shape[axis] > 1]
-    if value.size == 0 or order == sorted(order):
-        return value
-    if not may_copy:
-        raise _needs_copy("from_dlpack", _NOT_ROW_MAJOR)
-    return apply(_asarray, value)
-
-
-def from_dlpack(x: object, /, *, device: Device | None = None, copy: bool | None = None) -> Array:
-    """An `Array` on the memory of another library's array, or a copy where XLA cannot use that memory.
-
-    Writes to the result never reach `x`. The result is on the device of `x` unless `device` is given.
-    """
-    check_device("from_dlpack", device)
-    if isinstance(x, Array | jax.Array):
-        return _from_jax("from_dlpack", unwrap(x), None, device, copy)
-    if isinstance(x, np.ndarray):
-        return _from_host_dlpack(_host_view(x), device, copy)
-    if not (hasattr(x, "__dlpack__") and hasattr(x, "__dlpack_device__")):
-        raise AttributeError(
-            f"from_dlpack: x is of type {type(x).__name__}; it must have __dlpack__, or use xp.asarray"
-        )
-    if x.__dlpack_device__()[0] == _DLPACK_CPU:
-        try:
-            view = np.from_dlpack(x)
-        except (BufferError, RuntimeError):
-            pass  # NumPy has no bfloat16, which JAX can still take
-        else:
-            return _from_host_dlpack(view, device, copy)
-    # JAX's own `copy=True` shares the memory anyway, so the copy is made here, and ends before `x` can change.
-    result = _from_jax("from_dlpack", _take_dlpack(x, may_copy=copy is not False), None, device, copy)
-    return result.block_until_ready() if copy else result

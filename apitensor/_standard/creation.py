@@ -61,7 +61,7 @@ def _full_like(x: jax.Array, fill: jax.Array, *, dtype: DType) -> jax.Array:
     return jnp.full_like(x, fill.astype(dtype), dtype)
 
 
-def _fill_operand(function: str, fill_value: Any, dtype: DType) -> Any:
+def fill_operand(function: str, fill_value: Any, dtype: DType) -> Any:
     """A number of a higher kind than `dtype` is taken where nothing is lost, as 0.0 is by an integer."""
     value = peek(function, unwrap(fill_value))
     if type(value) in SCALAR_RANKS and rank_of(dtype) <= INTEGER and not isinstance(value, complex):
@@ -75,7 +75,7 @@ def _fill_operand(function: str, fill_value: Any, dtype: DType) -> Any:
 def _like(function: str, x: Any, fill_value: Any, dtype: DTypeLike | None, device: Device) -> Array:
     model = peek_array(function, x)
     dtype = model.dtype if dtype is None else as_dtype(function, dtype)
-    fill = _fill_operand(function, fill_value, dtype)
+    fill = fill_operand(function, fill_value, dtype)
     if is_tracer(model):  # JAX then carries over what it knows of the sharding
         return create(_full_like, unwrap(model), fill, dtype=dtype, device=device)
     if device is None and (device := inspecting(model, committed_device)) and isinstance(model, Array):
@@ -103,7 +103,7 @@ def full(shape: Shape, fill_value: Scalar, *, dtype: DTypeLike | None = None, de
     if dtype is None and type(fill_value) is int:
         dtype = integer_dtype("full", fill_value, fill_value)
     dtype = promoted_dtype("full", fill_value) if dtype is None else as_dtype("full", dtype)
-    fill = _fill_operand("full", fill_value, dtype)
+    fill = fill_operand("full", fill_value, dtype)
     return create(_full, fill, shape=as_shape("full", shape), dtype=dtype, device=device)
 
 

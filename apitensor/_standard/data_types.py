@@ -16,6 +16,7 @@ from apitensor._array.dispatch import Operand, apply
 from apitensor._array.dtypes import COMPLEX, INTEGER, KINDS, REAL, WIDE, DType, DTypeLike, as_dtype, rank_of
 from apitensor._array.execution import put
 from apitensor._array.intake import is_on, peek, peek_array
+from apitensor._array.ownership import read_only
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,28 @@ def astype(x: ArrayLike, dtype: DTypeLike, /, *, copy: bool = True, device: Devi
         return x
     result = convert(x, dtype)
     return result if device is None else wrap_like(put("astype", unwrap(result), device), x)
+
+
+def _view(x: jax.Array, *, dtype: DType) -> jax.Array:
+    bytes_in_row = x.shape[-1] * x.dtype.itemsize if x.ndim else None
+    if dtype.itemsize != x.dtype.itemsize and (bytes_in_row is None or bytes_in_row % dtype.itemsize):
+        raise ValueError(
+            f"view: the array is {x.dtype} of shape {x.shape}; its last axis must hold whole {dtype} numbers"
+        )
+    shape = x.shape if bytes_in_row is None else (*x.shape[:-1], bytes_in_row // dtype.itemsize)
+    # JAX's own method does arithmetic on complex numbers, which turns an infinity into NaN.
+    parts = jnp.stack([x.real, x.imag], -1) if rank_of(x.dtype) == COMPLEX else x
+    if rank_of(dtype) != COMPLEX:
+        return parts.ravel().view(dtype).reshape(shape)
+    pairs = parts.ravel().view(jnp.finfo(dtype).dtype).reshape(*shape, 2)
+    return jax.lax.complex(pairs[..., 0], pairs[..., 1])
+
+
+def reinterpret(x: Array, dtype: DTypeLike | None) -> Array:
+    """`Array.view`. Python's `float`, `int` and `complex` mean 64 bits here, as in NumPy, whatever the x64 flag."""
+    with jax.enable_x64(True):
+        dtype = x.dtype if dtype is None else as_dtype("view", dtype)
+    return x[...] if dtype == x.dtype else read_only(apply(_view, x, dtype=dtype), "it has another array's bits")
 
 
 def _dtype_of(function: str, argument: str, source: Any) -> DType:

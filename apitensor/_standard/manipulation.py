@@ -25,14 +25,16 @@ from apitensor._array.arguments import (
 )
 from apitensor._array.array import Array
 from apitensor._array.boundary import ArrayLike, unwrap, view_like, wrap_like
-from apitensor._array.dispatch import apply, apply_promoted
-from apitensor._array.execution import data_dependent_shape
-from apitensor._array.intake import peek_array
+from apitensor._array.dispatch import apply, apply_promoted, converting
+from apitensor._array.execution import Formula, data_dependent_shape, name_of
+from apitensor._array.intake import as_operand, peek_array, promoted_dtype
 from apitensor._array.positions import position_dtype
 from apitensor._array.windows import View
 from apitensor._standard.indexing import integer_operand
 
 _CACHED_SHAPES = 1024
+# The time to compile a program grows faster than the number of its operands.
+_MOST_JOINED = 256
 
 
 def broadcast_shapes(*shapes: tuple[int | None, ...]) -> tuple[int | None, ...]:
@@ -70,20 +72,38 @@ def _listed(function: str, arrays: Any) -> Sequence[ArrayLike]:
     return arrays
 
 
+def joined(formula: Formula, arrays: Sequence[Any], axis: int | None) -> Any:
+    """``formula(*arrays, axis=axis)``, which stacks or concatenates them, in time in line with their number."""
+    if len(arrays) <= _MOST_JOINED:
+        return apply_promoted(formula, *arrays, axis=axis)
+    name = name_of(formula)
+    dtype = promoted_dtype(name, *arrays)
+    operands = [as_operand(name, x, dtype) for x in arrays]
+    if axis is not None:
+        _check_joinable(name, [x.shape for x in operands], axis, stacks=formula is not _concat)
+    groups = (operands[start : start + _MOST_JOINED] for start in range(0, len(operands), _MOST_JOINED))
+    return joined(_concat, [apply(converting(formula), *group, dtype=dtype, axis=axis) for group in groups], axis)
+
+
+def _check_joinable(function: str, shapes: Sequence[tuple[int, ...]], axis: int, *, stacks: bool) -> None:
+    axis, distinct = resolve_axis(function, axis, len(shapes[0]) + stacks), list(dict.fromkeys(shapes))
+    if stacks and len(distinct) > 1:
+        raise ValueError(f"{function}: arrays have shapes {distinct}; they must all be equal")
+    if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in distinct}) > 1:
+        raise ValueError(f"{function}: arrays have shapes {distinct}; they may differ only along axis {axis}")
+
+
 def _concat(*arrays: jax.Array, axis: int | None) -> jax.Array:
     if axis is None:
         return jnp.concatenate([array.ravel() for array in arrays])
-    axis = resolve_axis("concat", axis, arrays[0].ndim)
-    if len({(array.ndim, array.shape[:axis], array.shape[axis + 1 :]) for array in arrays}) > 1:
-        shapes = [array.shape for array in arrays]
-        raise ValueError(f"concat: arrays have shapes {shapes}; they may differ only along axis {axis}")
+    _check_joinable("concat", [array.shape for array in arrays], axis, stacks=False)
     return jnp.concatenate(arrays, axis)
 
 
 def concat(arrays: Sequence[ArrayLike], /, *, axis: int | None = 0) -> ArrayLike:
     """The arrays end to end along `axis`, or flattened first if it is None."""
     axis = None if axis is None else as_int("concat", "axis", axis)
-    return apply_promoted(_concat, *_listed("concat", arrays), axis=axis)
+    return joined(_concat, _listed("concat", arrays), axis)
 
 
 def as_view(function: str, x: Any) -> View:
@@ -210,14 +230,13 @@ def squeeze(x: ArrayLike, /, axis: int | tuple[int, ...]) -> ArrayLike:
 
 
 def _stack(*arrays: jax.Array, axis: int) -> jax.Array:
-    if len({array.shape for array in arrays}) > 1:
-        raise ValueError(f"stack: arrays have shapes {[array.shape for array in arrays]}; they must all be equal")
-    return jnp.stack(arrays, resolve_axis("stack", axis, arrays[0].ndim + 1))
+    _check_joinable("stack", [array.shape for array in arrays], axis, stacks=True)
+    return jnp.stack(arrays, axis)
 
 
 def stack(arrays: Sequence[ArrayLike], /, *, axis: int = 0) -> ArrayLike:
     """Arrays of one shape side by side along a new axis."""
-    return apply_promoted(_stack, *_listed("stack", arrays), axis=as_int("stack", "axis", axis))
+    return joined(_stack, _listed("stack", arrays), as_int("stack", "axis", axis))
 
 
 def _tile(x: jax.Array, *, repetitions: tuple[int, ...]) -> jax.Array:

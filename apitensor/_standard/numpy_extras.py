@@ -1,4 +1,4 @@
-"""Five functions that the standard lacks and NumPy users expect."""
+"""NumPy's comparisons of whole arrays, and its conversions between flat indices and coordinates."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ import numpy as np
 from jax.core import Tracer
 
 from apitensor._array.arguments import Shape, as_shape, check_choice
-from apitensor._array.boundary import ArrayLike, unwrap, wrap_like
+from apitensor._array.boundary import ArrayLike, wrap_like
 from apitensor._array.devices import committed_device
 from apitensor._array.dispatch import Operand, apply
 from apitensor._array.dtypes import (
@@ -28,14 +28,10 @@ from apitensor._array.dtypes import (
 from apitensor._array.execution import put
 from apitensor._array.intake import as_operand, promoted_dtype
 from apitensor._array.positions import checked_positions, position_dtype
-from apitensor._standard.conversion import asarray
 from apitensor._standard.elementwise import add, multiply, subtract
 from apitensor._standard.indexing import integer_operand
 from apitensor._standard.mixed_integers import loses_digits, searching
-
-
-def _listed_as_array(x: Any) -> Any:
-    return unwrap(asarray(x)) if isinstance(x, list | tuple) else x
+from apitensor._standard.numpy_spellings import listed_as_array
 
 
 def _isclose(
@@ -52,7 +48,7 @@ def _isclose(
 
 def isclose(a: Operand, b: Operand, rtol: Operand = 1e-05, atol: Operand = 1e-08, equal_nan: bool = False) -> ArrayLike:
     """True where ``abs(a - b) <= atol + rtol * abs(b)``, or where both are the same infinity."""
-    a, b = _listed_as_array(a), _listed_as_array(b)
+    a, b = listed_as_array(a), listed_as_array(b)
     if loses_digits("isclose", a, b):
         return isclose(subtract(a, b), 0, 0, add(atol, multiply(rtol, abs(b))))
     dtype = promoted_dtype("isclose", a, b)
@@ -71,7 +67,7 @@ def allclose(
 
 def array_equal(a1: Operand, a2: Operand, equal_nan: bool = False) -> ArrayLike:
     """Whether two arrays have the same shape and elements, as a 0-d boolean array."""
-    return searching(jnp.array_equal, _listed_as_array(a1), _listed_as_array(a2), equal_nan=bool(equal_nan))
+    return searching(jnp.array_equal, listed_as_array(a1), listed_as_array(a2), equal_nan=bool(equal_nan))
 
 
 def _flat_dtype(shape: tuple[int, ...]) -> DType:
@@ -84,7 +80,7 @@ def _strides(shape: tuple[int, ...], order: str) -> list[int]:
 
 def _within(function: str, argument: str, x: Any, size: int, mode: str, dtype: DType) -> Any:
     """Integers in `dtype`, brought into ``range(size)`` by `mode`. Traced ones that "raise" refuses stay outside."""
-    value = integer_operand(function, argument, _listed_as_array(x))
+    value = integer_operand(function, argument, listed_as_array(x))
     if isinstance(value, Tracer):
         if mode == "wrap":
             value = value if value.dtype.itemsize > dtype.itemsize else value.astype(promote_types(value.dtype, dtype))

@@ -130,7 +130,7 @@ def apply(*operands: jax.Array, plan: Plan, function: ScalarFunction, dtype: DTy
             values[captured:] = [jnp.where(present, x, lax.stop_gradient(x)) for x in values[captured:]]
         result = jnp.broadcast_to(evaluate(function, *values).astype(dtype), plan.shape)
         if plan.target is not None:
-            return settled(call.write(plan.target, result), operands[0].shape)
+            return settled(call.write(plan.target, result))
         return result if present is None else jnp.where(present, result, missing_value(dtype))
 
 

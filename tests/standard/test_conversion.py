@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 
 import apitensor as xp
+from tests.sharding.support import mesh_for
+from tests.support import compilations
 
 DTYPES = [*xp.__array_namespace_info__().dtypes().values(), xp.float16, xp.bfloat16]
 
@@ -113,3 +115,65 @@ def test_a_numpy_export_is_read_only_unless_it_is_a_copy():
     assert not np.asarray(x).flags.writeable
     np.array(x)[0] = 1
     assert x.tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("join", [xp.asarray, xp.stack, lambda parts: xp.concat(parts, axis=None)])
+def test_thousands_of_arrays_are_joined_by_a_few_small_programs(join):
+    parts = [*[xp.asarray(1, dtype=xp.int8)] * 2600, xp.asarray(0.5), 7]
+    with compilations() as programs:
+        result = join(parts)
+    assert len(programs) <= 3
+    np.testing.assert_array_equal(np.asarray(result), np.array([1] * 2600 + [0.5, 7], "float32"), strict=True)
+
+
+def test_many_arrays_join_along_any_axis_and_must_all_fit():
+    data = np.arange(1800, dtype="int32").reshape(300, 2, 3)
+    x = xp.asarray(data)
+    np.testing.assert_array_equal(xp.stack(list(x), axis=-1), np.stack(data, -1))
+    np.testing.assert_array_equal(xp.concat(list(x), axis=1), np.concatenate(data, 1))
+    with pytest.raises(ValueError, match=r"stack: arrays have shapes \[\(2, 3\), \(3,\)\]"):
+        xp.stack([*x, x[0, 0]])
+
+
+class Elsewhere:
+    """An array on a device that JAX does not know, which comes to the host only when asked to."""
+
+    def __init__(self, data):
+        self.data, self.asked = data, []
+
+    def __dlpack_device__(self):
+        return (8, 0)
+
+    def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None):
+        self.asked.append((dl_device, copy))
+        if dl_device != (1, 0) or copy is False:
+            raise BufferError("the data is not on the host")
+        return self.data.copy().__dlpack__()
+
+
+@pytest.mark.parametrize("copy", [None, True])
+@pytest.mark.parametrize("data", [np.array([2**40, 1]), jnp.ones(2, "bfloat16")], ids=["int64", "bfloat16"])
+def test_from_dlpack_asks_a_producer_on_another_device_to_move_its_data(data, copy):
+    producer, host = Elsewhere(data), jax.devices("cpu")[0]
+    x = xp.from_dlpack(producer, device=host, copy=copy)
+    assert (x.device, set(producer.asked)) == (host, {((1, 0), copy)})
+    np.testing.assert_array_equal(np.asarray(x), np.asarray(data), strict=True)
+    with pytest.raises(BufferError, match="copy is False"):
+        xp.from_dlpack(producer, device=host, copy=False)
+
+
+def test_what_dlpack_cannot_export_raises_buffer_error():
+    x, deleted = xp.ones(2), xp.ones(2)
+    jnp.asarray(deleted).delete()
+    attempts = [
+        lambda: x.__dlpack__(dl_device=(8, 0)),
+        lambda: x.__dlpack__(dl_device=(1, 99), copy=True),
+        lambda: xp.ones(2, dtype=jnp.int4).__dlpack__(),
+        deleted.__dlpack__,
+        lambda: jax.jit(lambda x: x.__dlpack__())(x),
+    ]
+    if jax.device_count() > 1:
+        attempts.append(xp.ones(2, device=jax.NamedSharding(mesh_for("automatic"), jax.P())).__dlpack__)
+    for attempt in attempts:
+        with pytest.raises(BufferError):
+            attempt()
