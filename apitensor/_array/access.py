@@ -48,16 +48,12 @@ def _check_alive(operands: Sequence[Any]) -> None:
             ) from None
 
 
-def _execute(values: list[Any], formula: Formula, options: dict[str, Any]) -> Any:
-    return execute(formula, values, options)
-
-
 def _compute_eagerly(formula: Formula, operands: Sequence[Any], options: dict[str, Any], takes_views: bool) -> Any:
     layout, packed = pack_eagerly(operands)
     if layout or takes_views:
         formula = on_operands(formula, layout, takes_views)
     try:
-        return ownership.reading(packed, _execute, formula, options)
+        return ownership.reading(formula, packed, options)
     except (RuntimeError, ValueError):
         _check_alive(operands)
         raise

@@ -82,9 +82,9 @@ class Array(Handle, Operators):
     @property
     def T(self) -> Array:
         """The transpose of a matrix."""
-        if self.ndim != 2:
-            raise ValueError(f"T: the array has shape {self.shape}; it must have 2 axes, or use mT or xp.permute_dims")
-        return wrap_view(taken(self, permutation(self.shape, (1, 0))))
+        if len(shape := self.shape) != 2:
+            raise ValueError(f"T: the array has shape {shape}; it must have 2 axes, or use mT or xp.permute_dims")
+        return wrap_view(taken(self, permutation(shape, (1, 0))))
 
     def to_device(self, device: Device, /, *, stream: int | Any | None = None) -> Array:
         """The same elements on `device`."""

@@ -13,6 +13,7 @@ import numpy as np
 from apitensor._array.access import compute
 from apitensor._array.array import Array, wrap
 from apitensor._array.boundary import ArrayLike
+from apitensor._array.changing_sizes import elementwise
 from apitensor._array.dtypes import NARROW, SCALAR_RANKS, WIDE, DType, Scalar, common_dtype, rank_of, scalar_as
 from apitensor._array.execution import Formula, call_wide, compiled, name_of
 from apitensor._array.host_memory import LENT, snapshot
@@ -73,8 +74,9 @@ def already_promoted(function: str, operands: Sequence[Any]) -> Sequence[Any] | 
         elif type(operand) in SCALAR_RANKS:
             scalar_rank = max(scalar_rank, SCALAR_RANKS[type(operand)])
             continue
-        elif isinstance(operand, jax.Array) and operand.dtype in NARROW and not operand.weak_type:
-            own = operand.dtype
+        elif type(operand) is np.ndarray or (isinstance(operand, jax.Array) and not operand.weak_type):
+            if (own := operand.dtype) not in NARROW:
+                return None
         else:
             return None
         if dtype is not None and own is not dtype:
@@ -111,11 +113,11 @@ def apply_promoted(formula: Formula, /, *operands: Any, **options: Any) -> Any:
 
 
 def unary(formula: Formula, x: Any) -> Any:
-    """`apply` for one operand and one result."""
+    """`apply` for an elementwise formula of one operand."""
     if type(x) is Array:
         value = x._value
         if value is None:
-            return wrap(compute(formula, (x,), {}))
+            return elementwise(formula, (x,))
         if value.dtype not in WIDE or _x64.value:
             return wrap(compiled(formula)(value))
     return apply(formula, x)
@@ -139,19 +141,24 @@ def _mixed(formula: Formula, first: DType, second: DType, x64: bool) -> Formula 
     return compiled(converting(formula), dtype=dtype) if x64 or WIDE.isdisjoint((first, second, dtype)) else None
 
 
-def binary(formula: Formula, x1: Any, x2: Any, otherwise: Formula = apply_promoted) -> Any:
-    """`apply_promoted` for two operands and one result. Operands that need more thought go to `otherwise`."""
+def binary(
+    formula: Formula, x1: Any, x2: Any, otherwise: Formula = apply_promoted, careful: Formula = elementwise
+) -> Any:
+    """`apply_promoted` for two operands and one result. Operands that need more thought go to `otherwise`.
+
+    Views and guarded buffers go to `careful`, which by default takes `formula` to be elementwise.
+    """
     x, other = (x1, x2) if type(x1) is Array else (x2, x1)
     if type(x) is not Array:
-        return otherwise(formula, x1, x2)
+        return _binary_of_any(formula, x1, x2, otherwise)
     value = x._value
-    dtype = x.dtype if value is None else value.dtype
+    dtype = (value if value is not None else x._view or x).dtype
     direct = value is not None and (dtype not in WIDE or _x64.value)
     if type(other) is Array:
         second = other._value
         if not direct or second is None:
             if other.dtype is dtype:
-                return wrap(compute(formula, (x, other), {}))
+                return careful(formula, (x, other))
         elif second.dtype is dtype:
             return wrap(compiled(formula)(value, second))
         elif not (value.weak_type or second.weak_type) and (
@@ -162,5 +169,10 @@ def binary(formula: Formula, x1: Any, x2: Any, otherwise: Formula = apply_promot
         number = scalar_as(name_of(formula), other, dtype)
         if direct:
             return wrap(compiled(formula)(value, number) if x is x1 else compiled(formula)(number, value))
-        return wrap(compute(formula, (x, number) if x is x1 else (number, x), {}))
-    return otherwise(formula, x1, x2)
+        return careful(formula, (x, number) if x is x1 else (number, x))
+    return _binary_of_any(formula, x1, x2, otherwise)
+
+
+def _binary_of_any(formula: Formula, x1: Any, x2: Any, otherwise: Formula) -> Any:
+    ready = already_promoted(name_of(formula), (x1, x2))
+    return apply(formula, *ready) if ready else otherwise(formula, x1, x2)

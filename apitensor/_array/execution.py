@@ -69,9 +69,11 @@ def call_wide(name: str, function: Callable[..., Any], *operands: Any) -> Any:
 
 def execute(formula: Formula, operands: Sequence[Any], options: dict[str, Any], *, donate: bool = False) -> Any:
     """Run `formula` on JAX and NumPy arrays, in 64 bits if an operand or its `dtype` option has them."""
-    program, wide, values = compiled(formula, donate, **options), options.get("dtype") in WIDE, []
+    program = compiled(formula, True, **options) if donate else compiled(formula, **options)
+    wide, values = "dtype" in options and options["dtype"] in WIDE, []
     for operand in operands:
-        wide = wide or getattr(operand, "dtype", None) in WIDE
+        if getattr(operand, "dtype", None) in WIDE:
+            wide = True
         values.append(snapshot(operand) if isinstance(operand, np.ndarray) else operand)
     result = call_wide(name_of(formula), program, *values) if wide and not jax.enable_x64.value else program(*values)
     return finished_with(values, result) if LENT else result

@@ -29,7 +29,7 @@ def aligned(allocate: Callable[..., np.ndarray], shape: tuple[int, ...], dtype: 
 def snapshot(host: np.ndarray | np.generic, dtype: np.dtype | None = None) -> np.ndarray:
     """A row-major copy that nothing else refers to."""
     if host.nbytes < _WORTH_ALIGNING:
-        return np.array(host, dtype, order="C") if dtype is not None or type(host) is not np.ndarray else host.copy()
+        return np.array(host, dtype, order="C")
     copy = aligned(np.empty, host.shape, host.dtype if dtype is None else dtype)
     np.copyto(copy, host, casting="unsafe")
     return copy

@@ -15,13 +15,9 @@ from apitensor._array.dtypes import DTypeLike, rank_of
 namespace: Any = sys.modules["apitensor"]
 
 
-def _is_operand(other: object) -> bool:
-    return isinstance(other, (int, float, complex, Operators, jax.Array, np.ndarray, np.generic))
-
-
 def _forward(name: str) -> Callable[[Any, Any], Any]:
     def method(self: Any, other: Any, /) -> Any:
-        if type(other) is type(self) or _is_operand(other):
+        if isinstance(other, _OPERANDS):
             return getattr(namespace, name)(self, other)
         return NotImplemented
 
@@ -31,7 +27,7 @@ def _forward(name: str) -> Callable[[Any, Any], Any]:
 
 def _reflected(name: str) -> Callable[[Any, Any], Any]:
     def method(self: Any, other: Any, /) -> Any:
-        return getattr(namespace, name)(other, self) if _is_operand(other) else NotImplemented
+        return getattr(namespace, name)(other, self) if isinstance(other, _OPERANDS) else NotImplemented
 
     method.__doc__ = f"``{name}(other, self)``"
     return method
@@ -39,7 +35,7 @@ def _reflected(name: str) -> Callable[[Any, Any], Any]:
 
 def _in_place(name: str) -> Callable[[Any, Any], Any]:
     def method(self: Any, other: Any, /) -> Any:
-        if not (type(other) is type(self) or _is_operand(other)):
+        if not isinstance(other, _OPERANDS):
             return NotImplemented
         namespace._in_place(name, self, other)
         return self
@@ -135,7 +131,7 @@ class Operators:
     def __contains__(self, value: object, /) -> bool:
         try:
             value = namespace.asarray(value) if isinstance(value, list | tuple) else value
-            return _is_operand(value) and bool(namespace.any(namespace.equal(self, value)))
+            return isinstance(value, _OPERANDS) and bool(namespace.any(namespace.equal(self, value)))
         except OverflowError:  # an integer that no element could be
             return False
 
@@ -215,3 +211,6 @@ class Operators:
         return _call(
             "clip", self.astype(dtype) if rank_of(dtype) > rank_of(self.dtype) else self, out, min=min, max=max
         )
+
+
+_OPERANDS = (Operators, int, float, complex, jax.Array, np.ndarray, np.generic)

@@ -127,8 +127,12 @@ def inspecting(x: Any, action: Callable[[Any], Any]) -> Any:
     """``action(buffer)`` for the buffer behind an array of any kind, which no write reuses meanwhile."""
     if not isinstance(x, Handle):
         return action(x)
-    value = x._value
-    return action(value) if value is not None else reading([base_of(x)], lambda values: action(*values))
+    base = base_of(x)
+    value = base._value
+    if value is not None or base._custody is None:
+        return action(value)
+    with base._custody.lock:
+        return action(base._custody.value)
 
 
 def read_only(base: AnyHandle, reason: str) -> AnyHandle:
@@ -151,15 +155,15 @@ def holding(bases: Iterable[Handle], action: Callable[..., Any], *arguments: Any
             lock.release()
 
 
-def reading(operands: Sequence[Any], run: Callable[..., Any], *arguments: Any) -> Any:
-    """``run(values, *arguments)``, with a buffer for each base among `operands`. It must keep none, so be eager."""
+def reading(formula: Formula, operands: Sequence[Any], options: dict[str, Any]) -> Any:
+    """`execute` in eager code, with its buffer for each base among `operands`."""
     values = list(operands)
     for place, x in enumerate(operands):
         if isinstance(x, Handle):
-            values[place] = x._value
-            if values[place] is None and x._custody is not None:
-                return _holding_all(operands, run, arguments)
-    return run(values, *arguments)
+            values[place] = value = x._value
+            if value is None and x._custody is not None:
+                return _holding_all(operands, lambda values: execute(formula, values, options), ())
+    return execute(formula, values, options)
 
 
 def _holding_all(operands: Sequence[Any], run: Callable[..., Any], arguments: Sequence[Any]) -> Any:
@@ -205,7 +209,7 @@ def replace(base: Handle, value: jax.Array) -> None:
 
 def replace_if_unchanged(base: Handle, old: jax.Array, new: Handle) -> bool:
     """Give `base` the value of `new`, which was just made from `old`, unless that needs more thought."""
-    custody = _custody_of(base)
+    custody = base._custody or _custody_of(base)
     with custody.lock:
         if unchanged := base._value is old and base._trace == new._trace and custody.refusal is None:
             custody.value = base._value = new._value

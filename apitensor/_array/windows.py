@@ -45,11 +45,12 @@ class Cut(NamedTuple):
 class Frame:
     """What a program is compiled for: a layer without its starts. `frame` makes them, so that equal ones are one."""
 
-    __slots__ = ("cuts", "longest", "may_leave", "open_axes", "shape", "source")
+    __slots__ = ("cuts", "kind", "longest", "may_leave", "open_axes", "shape", "source")
 
     def __init__(self, source: tuple[int, ...], cuts: tuple[tuple[Any, ...], ...], shape: tuple[int, ...]) -> None:
         self.source, self.cuts = source, tuple(Cut(*cut) for cut in cuts)
         self.shape = shape  # An axis that no cut becomes has size 1, unless all is empty.
+        self.kind = (source, *[cut.axis for cut in self.cuts])  # all but the sizes
         self.may_leave = any(cut.origin != "checked" for cut in self.cuts)
         pairs = enumerate(zip(self.cuts, source, strict=True))
         # Those with more than one possible start.
@@ -200,7 +201,7 @@ def _restrided(shape: Sequence[int], strides: Sequence[int], new_shape: Sequence
     return new_strides
 
 
-def _address(layers: Sequence[Layer]) -> tuple[int, list[int]] | None:
+def address(layers: Sequence[Layer]) -> tuple[int, list[int]] | None:
     """The offset and the strides that NumPy would give the view, in elements. Traced starts count as 0."""
     shape = layers[0].frame.source
     offset, strides = 0, _row_major(shape)
@@ -217,17 +218,17 @@ def _address(layers: Sequence[Layer]) -> tuple[int, list[int]] | None:
 
 def needs_copy(view: View, shape: tuple[int, ...]) -> bool:
     """Whether NumPy would copy the view to give it `shape`."""
-    if not view.layers or 0 in shape or (address := _address(view.layers)) is None:
+    if not view.layers or 0 in shape or (place := address(view.layers)) is None:
         return False
-    return _restrided(view.shape, address[1], shape) is None
+    return _restrided(view.shape, place[1], shape) is None
 
 
 def is_contiguous(view: View) -> bool:
     """Whether NumPy would find the view's elements in order, with no gaps."""
     if not view.layers or view.size <= 1:
         return view.part is None or view.size <= 1
-    address = _address(view.layers)
-    return view.part is None and address is not None and _restrided(view.shape, address[1], [view.size]) == [1]
+    place = address(view.layers)
+    return view.part is None and place is not None and _restrided(view.shape, place[1], [view.size]) == [1]
 
 
 def simplified(view: View) -> View:
@@ -235,11 +236,11 @@ def simplified(view: View) -> View:
     layers, source = view.layers, view.base.shape
     if not layers or (len(layers) == 1 and layers[0].frame.source == source) or 0 in view.shape or view.may_leave:
         return view
-    if (address := _address(layers)) is None:
+    if (place := address(layers)) is None:
         return view
-    layer = _layer_on(source, view.shape, *address)
+    layer = _layer_on(source, view.shape, *place)
     if layer is None and len(layers) > 1:
-        layer = _layer_on(_shape_for(math.prod(source), view.shape, address[1]), view.shape, *address)
+        layer = _layer_on(_shape_for(math.prod(source), view.shape, place[1]), view.shape, *place)
     return view if layer is None else View(view.base, (layer,), view.part)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from apitensor._array import indexing, ownership
+from apitensor._array import changing_sizes, indexing, ownership
 from apitensor._array.access import overlaps, store
 from apitensor._array.array import Array
 from apitensor._array.boundary import unwrap
@@ -66,23 +66,36 @@ def _through_view(name: str, x: Array, other: Any, exponent: int | None) -> None
     """One program reads the window, computes and writes."""
     unrolled = exponent if exponent is not None and 0 <= exponent <= LARGEST_UNROLLED_POWER else None
     operands = (other,) if unrolled is None else ()
+    elementwise = _elementwise(name, unrolled, name == "divide" and not (is_tracer(x) or is_tracer(other)))
+    found = changing_sizes.is_rare_size(elementwise, (x, *operands)) and changing_sizes.addresses((x, *operands))
+    if found and found.shape == x.shape:
+        changing_sizes.update(elementwise, found)
+        return
     # XLA can fuse the making of a traced operand into the update, which it could not into a kernel.
     fuses = is_tracer(other) and other.ndim > 0 and getattr(other, "_view", None) is None
-    formula = _formula(name, unrolled, name == "divide" and not (is_tracer(x) or is_tracer(other)))
-    store(formula, x, operands, {"overlaps": overlaps(x, operands), "fuses": fuses}, fixed=True, any_sharding=True)
+    options = {"overlaps": overlaps(x, operands), "fuses": fuses}
+    store(_updating(elementwise), x, operands, options, fixed=True, any_sharding=True)
 
 
 @functools.cache
-def _formula(name: str, exponent: int | None, exact_division: bool) -> Formula:
+def _elementwise(name: str, exponent: int | None, exact_division: bool) -> Formula:
     def elementwise(x: jax.Array, other: Any = exponent) -> jax.Array:
         return binary(elementwise_formulas.divide, x, other) if exact_division else getattr(namespace, name)(x, other)
+
+    elementwise.__name__ = name
+    return elementwise
+
+
+@functools.cache
+def _updating(elementwise: Formula) -> Formula:
+    name = elementwise.__name__
 
     def formula(target: View, *operands: View, overlaps: bool, fuses: bool) -> jax.Array:
         if (shape := np.broadcast_shapes(target.shape, *(x.shape for x in operands))) != target.shape:
             raise _other_shape(name, shape, target.shape)
         if fuses or not _suits_slices(target):
             return _through_xla(f"in-place {name}", elementwise, target, operands)
-        from apitensor.slices._in_place import update  # Importing the family takes as long as the namespace does.
+        from apitensor.slices._in_place import update  # Importing the family takes half as long as the namespace.
 
         return update(f"in-place {name}", elementwise, target, list(operands), overlaps)
 

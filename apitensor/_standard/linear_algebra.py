@@ -8,7 +8,7 @@ from jax import lax
 
 from apitensor._array.arguments import as_count, as_int, as_ints, check_ndim, resolve_axes, resolve_axis
 from apitensor._array.boundary import ArrayLike, view_like
-from apitensor._array.dispatch import apply_promoted, binary
+from apitensor._array.dispatch import apply, apply_promoted, binary
 from apitensor._standard.manipulation import as_view, permuted
 
 
@@ -22,7 +22,7 @@ def _matmul(x1: jax.Array, x2: jax.Array) -> jax.Array:
 
 def matmul(x1: ArrayLike, x2: ArrayLike, /) -> ArrayLike:
     """``x1 @ x2``. As in JAX, a GPU multiplies float32 in TF32 unless `jax.default_matmul_precision` says otherwise."""
-    return binary(_matmul, x1, x2)
+    return binary(_matmul, x1, x2, careful=lambda formula, operands: apply(formula, *operands))
 
 
 def matrix_transpose(x: ArrayLike, /) -> ArrayLike:
