@@ -96,6 +96,11 @@ def _window_contenders(workload: Workload, geometry: Geometry, dtype: str) -> It
         )
         return slices.fill(out, FILL_VALUE) if operation == "fill" else getattr(slices, operation)(*sources, out=out)
 
+    def plain(c: jax.Array, a: jax.Array) -> jax.Array:
+        target = xp.asarray(c)
+        target[indices[0]] += xp.asarray(a)[indices[2]]
+        return jnp.asarray(target)
+
     def indexed(*arrays: jax.Array) -> jax.Array:
         sources = (arrays[owner][index] for owner, index in zip(owners[1:], indices[1:], strict=True))
         return arrays[0].at[indices[0]].set(_VALUES[operation](*sources))
@@ -118,6 +123,8 @@ def _window_contenders(workload: Workload, geometry: Geometry, dtype: str) -> It
 
     starts = jax.tree.map(jnp.int32, corners) if workload.traced else None
     yield Contender("apitensor", ours, (*arrays, starts), error, donate=1)
+    if workload.windows[0] in workload.windows[1:]:
+        yield Contender("apitensor, c[w] += a[w]", plain, arrays, error, donate=1)
     if geometry == AWKWARD:  # These are read against apitensor's own rate on the regular workload.
         return
     if not workload.traced:

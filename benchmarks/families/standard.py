@@ -1,9 +1,10 @@
-"""The namespace against `jax.numpy`: under `jit`, call by call, writing a small window, and at import."""
+"""The namespace against `jax.numpy`: under `jit`, call by call, writing in place, in a first run, and at import."""
 
 import functools
 import itertools
 import math
 import multiprocessing
+import operator
 import tempfile
 import types
 from collections.abc import Callable, Iterator
@@ -39,6 +40,8 @@ EAGER_CALLS: dict[str, Callable[[Any, Any, Any], Any]] = {
     "clip(a, 1.2, 1.8)": lambda space, a, b: space.clip(a, 1.2, 1.8),
     "take(a, rows, axis=0)": lambda space, a, b: space.take(a, ROWS, axis=0),
     "a[3, 2:9]": lambda space, a, b: a[3, 2:9],
+    "a[3] + 1": lambda space, a, b: a[3] + 1,
+    "a.T + 1": lambda space, a, b: a.T + 1,
     "zeros((16, 16))": lambda space, a, b: space.zeros((16, 16)),
 }
 NAMESPACES = {"apitensor": xp, "jax.numpy": jnp}
@@ -118,6 +121,74 @@ def _writes(side: int) -> Iterator[Contender]:
     yield Contender("jax.numpy", replace, ([jnp.zeros((side, side))], windows(), jnp.asarray(patch)), error, "host")
 
 
+def _accumulations() -> Iterator[Contender]:
+    expected = np.zeros((16, 16))
+    expected[1:3] = 1
+
+    def in_place(x: xp.Array) -> _Unexported:
+        x[1:3] += 1
+        return _Unexported(x)
+
+    yield Contender("apitensor", in_place, (xp.zeros((16, 16)),), lambda held: relative_error(held.x, expected), "host")
+    error = functools.partial(relative_error, expected=expected)
+    yield Contender("jax.numpy", lambda x: x.at[1:3].add(1), (jnp.zeros((16, 16)),), error, "host")
+
+
+# Each writes 1 into element (i, 3) of a square array.
+ELEMENT_WRITES: dict[str, Callable[[xp.Array, int], None]] = {
+    "apitensor": lambda x, i: operator.setitem(x, (i, 3), 1),
+    "apitensor, through a row": lambda x, i: operator.setitem(x[i], 3, 1),
+    "apitensor, through a transpose": lambda x, i: operator.setitem(x.T, (3, i), 1),
+    "apitensor, through a reshape": lambda x, i: operator.setitem(xp.reshape(x, (-1,)), i * len(x) + 3, 1),
+}
+
+
+def _element_writes(side: int) -> Iterator[Contender]:
+    """Each call makes its view anew, and writes at a new place."""
+
+    def assign(write: Callable[[xp.Array, int], None], x: xp.Array, rows: Iterator[int]) -> _Unexported:
+        write(x, next(rows))
+        return _Unexported(x)
+
+    def error(held: _Unexported) -> float:
+        return abs(float(held.x[1, 3]) - 1) + abs(float(held.x.sum()) - 1)
+
+    for name, write in ELEMENT_WRITES.items():
+        yield Contender(
+            name, assign, (write, xp.zeros((side, side)), itertools.cycle(range(1, side, 97))), error, "host"
+        )
+
+
+def factorise(space: Any, a: Any) -> Any:
+    """LU with row pivoting, in place. Each step works on windows of a new size."""
+    for k in range(len(a) - 1):
+        pivot = k + int(space.argmax(space.abs(a[k:, k])))
+        a[[k, pivot]] = a[[pivot, k]]
+        a[k + 1 :, k] /= a[k, k]
+        a[k + 1 :, k + 1 :] -= a[k + 1 :, k, None] * a[k, None, k + 1 :]
+    return a
+
+
+def _first_factorisations(side: int) -> Iterator[Contender]:
+    """Nearly all of the time is compiling, so the row's name gives the number of programs."""
+    matrix = np.random.default_rng(0).standard_normal((side, side), "float32")
+    events: list[str] = []
+
+    def record(event: str, seconds: float, **_: Any) -> None:
+        events.append(event)
+
+    def first_run() -> xp.Array:
+        jax.clear_caches()
+        return factorise(xp, xp.asarray(matrix))
+
+    jax.monitoring.register_event_duration_secs_listener(record)
+    first_run()
+    jax.monitoring.unregister_event_duration_listener(record)
+    count = sum(event.endswith("backend_compile_duration") for event in events)
+    error = functools.partial(relative_error, expected=factorise(np, to_float64(matrix)))
+    yield Contender(f"apitensor, {count} compilations", first_run, (), error, "host")
+
+
 def _imports() -> Iterator[Contender]:
     """Each import runs in a fork of a process that has imported JAX, so the second row is the cost of the fork."""
     context = multiprocessing.get_context("forkserver")
@@ -143,6 +214,9 @@ def cases() -> Iterator[Case]:
         yield Case(name, contenders, TOLERANCE[dtype], flops=_transformer_flops(tokens))
     for name, call in EAGER_CALLS.items():
         yield Case(f"eager {name}", functools.partial(_eager_calls, call), TOLERANCE["float32"])
+    yield Case("eager a[1:3] += 1", _accumulations, 0)
+    yield Case("eager write of one element into 1 GiB", functools.partial(_element_writes, 16384), 0)
+    yield Case("eager LU of 64×64, first run", functools.partial(_first_factorisations, 64), 1e-4)
     for side in (16384, 16381):
         yield Case(f"eager 16×16 write into {side}×{side} float32", functools.partial(_writes, side), 0)
     yield Case("import, after jax", _imports, 0)
