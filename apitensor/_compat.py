@@ -9,7 +9,7 @@ import math
 import sys
 import types
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -27,8 +27,10 @@ CPU_OVERWRITES_SOURCES = jax.__version_info__ < (0, 12, 2)  # of an update that 
 CPU_WIDENS_BEFORE_LOOPS = jax.__version_info__ < (0, 11, 2)  # all of a bfloat16 array that a loop reads a part of
 
 
-def is_exporting(context: mlir.LoweringRuleContext) -> bool:
-    return context.module_context.lowering_parameters.for_export
+def exported_platforms(context: mlir.LoweringRuleContext) -> Sequence[str]:
+    """Nothing, unless `jax.export` is at work."""
+    module = context.module_context
+    return module.platforms if module.lowering_parameters.for_export else ()
 
 
 def automatic_devices(context: mlir.LoweringRuleContext) -> int:

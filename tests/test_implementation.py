@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import pytest
 
 import apitensor as xp
+from apitensor import nn, slices
 from apitensor._compat import HAS_KERNELS
 from tests import support
 from tests.ragged.reference import match
@@ -65,10 +66,26 @@ def test_auto_logs_why_it_chose_xla_where_pallas_raises(caplog, dtype, card, rea
 
 
 @pytest.mark.kernels
-def test_an_exported_program_goes_through_xla():
-    device = jax.sharding.AbstractDevice("NVIDIA H100", 1, "cuda")
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
-        assert not kernels_in(jax.export.export(jax.jit(total), platforms=["cuda"])(X).mlir_module())
+def test_an_export_for_cuda_keeps_the_kernels_and_any_other_takes_xla():
+    def exported(function, x, *platforms):
+        return kernels_in(jax.export.export(jax.jit(function), platforms=platforms)(x).mlir_module())
+
+    assert exported(total, X, "cuda") == ["match_matrix"]
+    assert not exported(total, X, "cpu", "cuda")
+    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 4096"), "bfloat16")
+    assert not exported(jax.grad(lambda x: nn.swiglu(x).sum()), rows, "cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.kernels
+def test_an_exported_program_runs_after_it_is_read_back():
+    def program(x):
+        return total(nn.squared_relu(slices.add(slices.view(x)[1:], 1, out=slices.view(x)[1:])))
+
+    with xp.implementation("pallas"):
+        exported = jax.export.export(jax.jit(program))(X)
+    assert kernels_in(exported.mlir_module()) == ["slices_apply", "squared_relu", "match_matrix"]
+    assert jax.export.deserialize(exported.serialize()).call(X) == (2 * (1 + 4 + 4)) ** 2
 
 
 @pytest.mark.skipif(HAS_KERNELS or ON_GPU, reason="this JAX has the kernels, or has warned already")

@@ -1,10 +1,11 @@
 """Every Mosaic kernel compiles for the card that ``--card`` names, which shows bad PTX and too much shared memory."""
 
 import jax
+import jax.numpy as jnp
 import pytest
 
 import apitensor as xp
-from apitensor import ragged
+from apitensor import nn, ragged, slices
 from tests.cards import compile_for
 
 
@@ -49,6 +50,29 @@ def test_ragged(compile_kernels, dtype, width, pairs, precision):
         *[((pairs + 1,), "int32")] * 2,
     ]
     assert compile_kernels(jax.value_and_grad(loss, (1, 2)), *shapes) >= 11
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "bfloat16", "float32", "int64", "float64"])
+def test_slices(compile_kernels, dtype):
+    def run(a, c, i):
+        out, moved = slices.view(c)[slices.span(i, 300), 3:2003], slices.view(a)[i, slices.span(i, 2000)]
+        c = slices.apply(lambda *x: jnp.maximum(x[0] * x[1], x[2]), out, moved, slices.view(a)[:300, :1], out=out)
+        return slices.fill(slices.view(c)[1:, 5:], True), slices.copy(moved), slices.copy(slices.view(a)[:, ::-2])
+
+    with jax.enable_x64(dtype.endswith("64")):
+        assert compile_kernels(run, *[((511, 2049), dtype)] * 2, ((), "int32")) == 4
+
+
+@pytest.mark.parametrize(("dtype", "rows"), [("bfloat16", 2**20 + 1), ("float32", 999), ("float64", 999)])
+def test_nn(compile_kernels, dtype, rows):
+    def loss(gates, c, bias):
+        h, c = nn.lstm_gates(gates, c, bias=bias)
+        c = nn.fuse(lambda x, a, b: a * jnp.sin(x) + jax.lax.erf(b))(c, h[:, :1], bias[0])
+        return nn.mse(nn.gelu(c, bias=bias[:515]), nn.softplus(h)).sum()
+
+    with jax.enable_x64(dtype.endswith("64")):
+        shapes = ((rows, 4 * 515), dtype), ((rows, 515), dtype), ((4 * 515,), dtype)
+        assert compile_kernels(jax.value_and_grad(loss, (0, 1, 2)), *shapes) == 10
 
 
 def test_maths(compile_kernels):

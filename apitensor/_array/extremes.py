@@ -47,13 +47,8 @@ def _clamp(extreme: jax.Array, low: ArrayLike, x: ArrayLike, high: ArrayLike) ->
 _clamp.defjvp(lambda operands, tangents: (_clamp(*operands), tangents[0]))
 
 
-def apitensor_keep_nan(extreme: jax.Array, low: ArrayLike, x: ArrayLike, high: ArrayLike) -> jax.Array:
-    """A kernel's own extremes keep a NaN, so it knows this step by its name and skips it."""
-    return _clamp(extreme, low, x, high)
-
-
 def _repaired(extreme: jax.Array, low: ArrayLike, x: ArrayLike, high: ArrayLike) -> jax.Array:
-    return jax.jit(apitensor_keep_nan)(extreme, low, x, high) if _needs_repair(extreme) else extreme
+    return jax.jit(_clamp)(extreme, low, x, high) if _needs_repair(extreme) else extreme
 
 
 def maximum(x1: ArrayLike, x2: ArrayLike) -> jax.Array:

@@ -12,7 +12,7 @@ import numpy as np
 from jax.core import Tracer
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxpr_as_fun
 
-APPROXIMATE_SCOPE = "apitensor_approximately"
+from apitensor._formula.approximation import is_approximate
 
 _CUSTOM_CALLS = frozenset({"custom_jvp_call", "custom_vjp_call"})
 _MOST_RULES = 32  # The rules of rules may never repeat.
@@ -45,8 +45,8 @@ def _of_operation(equation: JaxprEqn, custom: list[JaxprEqn]) -> Hashable:
     params = equation.params
     if equation.primitive.name not in _CUSTOM_CALLS:
         return equation.primitive, *((name, _of_parameter(value, custom)) for name, value in params.items())
-    # The formulas of `nn` are known by their scope. Their rules never change, and would take long to trace.
-    if [x.params.get("name") for x in params["call_jaxpr"].eqns] != [APPROXIMATE_SCOPE]:
+    # The formulas of `nn` are known by their mark. Their rules never change, and would take long to trace.
+    if ["jaxpr" in x.params and is_approximate(x.params["jaxpr"]) for x in params["call_jaxpr"].eqns] != [True]:
         custom.append(equation)
     return equation.primitive, _of_parameter(params["call_jaxpr"], [])
 

@@ -15,7 +15,8 @@ from jax.sharding import AbstractMesh
 from apitensor._array.boundary import unwrap
 from apitensor._array.dtypes import HALF, WIDE, working_dtype
 from apitensor._array.staging import is_staged, is_transformed
-from apitensor._formula.fingerprint import APPROXIMATE_SCOPE, fingerprint
+from apitensor._formula.approximation import approximate_p, is_approximate
+from apitensor._formula.fingerprint import fingerprint
 from apitensor._formula.literals import capturing_literals
 
 _ELEMENTWISE = frozenset(
@@ -32,6 +33,8 @@ _ELEMENTWISE_CALLS = frozenset({"gcd", "ldexp"})
 _PROBE_SHAPE = (3, 3)  # Square, so that products and transposes trace, and are then refused by name.
 _READING_BITS = frozenset({"bitcast_convert_type", "nextafter"})
 _CACHED_TRACES = 512
+
+Apply = Callable[[JaxprEqn, list[Any]], Any]
 
 # Part of JAX's cache key, so that a jitted function is traced anew for each value.
 _tracing = jax.make_user_context(default_value=False)
@@ -77,16 +80,6 @@ class ScalarFunction:
     @property
     def dtype(self) -> jnp.dtype:
         return self.result_dtypes[0]
-
-
-def approximately(formula: Callable[..., Any]) -> Callable[..., Any]:
-    """``formula``, which a kernel may compute with the GPU's fast exp, log, sine and reciprocal, good to about 2e-6."""
-
-    def scope(*arguments: jax.Array) -> Any:
-        return formula(*arguments)
-
-    scope.__name__ = APPROXIMATE_SCOPE
-    return jax.jit(scope)
 
 
 def traced_once(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -232,7 +225,10 @@ def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
     """Every operation, with calls replaced by their bodies."""
     for equation in jaxpr.eqns:
         body = called_jaxpr(equation)
-        yield from [equation] if body is None else equations(body)
+        if body is not None:
+            yield from equations(body)
+        elif equation.primitive is not approximate_p:
+            yield equation
 
 
 def called_jaxpr(equation: JaxprEqn) -> Jaxpr | None:
@@ -247,8 +243,11 @@ def _callee(equation: JaxprEqn) -> Any:
     return equation.params.get("jaxpr") or equation.params["call_jaxpr"]
 
 
-def replay(jaxpr: Jaxpr, arguments: Sequence[Any], apply: Callable[[JaxprEqn, list[Any]], Any]) -> list[Any]:
-    """The results, with ``apply(equation, operands)`` for each of the `equations`. Captured values come first."""
+def replay(jaxpr: Jaxpr, arguments: Sequence[Any], apply: Apply, approximate: Apply | None = None) -> list[Any]:
+    """The results, with ``apply(equation, operands)`` for each of the `equations`. Captured values come first.
+
+    ``approximate`` takes its place within `approximately`.
+    """
     values = dict(zip((*jaxpr.constvars, *jaxpr.invars), arguments, strict=True))
 
     def read(x: Any) -> Any:
@@ -256,12 +255,15 @@ def replay(jaxpr: Jaxpr, arguments: Sequence[Any], apply: Callable[[JaxprEqn, li
 
     for equation in jaxpr.eqns:
         operands, body = [read(x) for x in equation.invars], called_jaxpr(equation)
-        if body is None:
+        if equation.primitive is approximate_p:
+            results = operands
+        elif body is None:
             results = jax.tree.leaves(apply(equation, operands))
         else:
             # What a jitted helper captured, on the host, since a kernel may close over no JAX array.
             constants = jax.device_get(getattr(_callee(equation), "consts", ()))
-            results = replay(body, [*constants, *operands], apply)
+            inner = approximate if approximate and is_approximate(body) else apply
+            results = replay(body, [*constants, *operands], inner, approximate)
         values.update(zip(equation.outvars, results, strict=True))
     return [read(x) for x in jaxpr.outvars]
 
@@ -279,6 +281,6 @@ def _first_mixing_operation(jaxpr: Jaxpr, varying: set[Var]) -> str | None:
             inner = {x for x, flag in zip(body.invars, varies, strict=True) if flag}
             if operation := _first_mixing_operation(body, inner):
                 return operation
-        elif equation.primitive.name not in _ELEMENTWISE:
+        elif equation.primitive.name not in _ELEMENTWISE and equation.primitive is not approximate_p:
             return equation.primitive.name
     return None

@@ -32,6 +32,7 @@ _logger = logging.getLogger("apitensor")
 Levels = tuple[tuple[int | None, ...], ...]
 Shape = jax.ShapeDtypeStruct
 
+XLA_VECTOR = 4  # elements. On a GPU, an elementwise loop whose size they do not divide takes three times as long.
 _OLDEST_COMPUTE_CAPABILITY = 80  # Ampere: the first with bfloat16 and TF32 matrix units.
 
 
@@ -239,8 +240,12 @@ def _machine_obstacle(
         if implementation == "auto":
             _warn_once(f"apitensor runs through XLA, which is slower: {reason}")
         return reason
-    if _compat.is_exporting(context):
-        return "an exported program takes no kernels"
+    if platforms := _compat.exported_platforms(context):
+        sides = [side for x in context.avals_in for side in x.shape]  # type: ignore[attr-defined]
+        if len(platforms) > 1 or any(map(jax.export.is_symbolic_dim, sides)) or _compat.automatic_devices(context) > 1:
+            return "jax.export takes kernels only for CUDA alone, fixed shapes and one device"
+        if rules.on_triton:
+            return "jax.export does not take Triton kernels"
     return _triton_obstacle() if rules.on_triton else None
 
 

@@ -17,8 +17,8 @@ from jax import lax
 
 from apitensor._array.dtypes import float64
 from apitensor._array.extremes import maximum, minimum
+from apitensor._formula.approximation import approximately
 from apitensor._formula.polynomials import polynomial
-from apitensor._formula.scalar_function import approximately
 
 Formula = Callable[..., jax.Array]
 

@@ -6,7 +6,6 @@ and sums exchanged. So a gradient of any order is one kernel, sums a bias's grad
 
 import functools
 import itertools
-import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -14,15 +13,15 @@ import jax
 import jax.numpy as jnp
 
 from apitensor._array.dtypes import DType, working_dtype
+from apitensor._formula.approximation import approximately
 from apitensor._formula.cpu_loops import results_through_xla
-from apitensor._formula.scalar_function import ScalarFunction, approximately, trace_scalars
+from apitensor._formula.scalar_function import ScalarFunction, trace_scalars
 from apitensor._primitive.definition import Rules, Shape, define_primitive
 from apitensor._primitive.implementation import implementation
 from apitensor._primitive.sharding import Axes, Labels, is_on_mesh, resized
+from apitensor.nn._choice import why_xla_is_better
 from apitensor.pallas.nn.fusion import Fusion, Port
 
-# Below this the work takes a few launches' time, and XLA can fuse it into a neighbour. Tuned on an H200.
-_FEWEST_ELEMENTS = 2**21
 _CACHED_FUNCTIONS = 512
 
 
@@ -62,25 +61,17 @@ def _shape(*_: Shape, function: ScalarFunction, fusion: Fusion) -> list[Shape]:
 
 
 def _unsupported(*operands: Shape, function: ScalarFunction, fusion: Fusion) -> str | None:
-    from apitensor.pallas import elementwise
-    from apitensor.pallas.triton import tiles
+    from apitensor.pallas.mosaic import cards, maths
 
-    arrays = [*operands, *_shape(function=function, fusion=fusion)]
-    return tiles.why_not_addressable(arrays, 1) or elementwise.why_not_in_kernel(function, *arrays)
+    return maths.why_not_in_kernel(function, *operands, *fusion.results) or cards.why_no_kernels()
 
 
-def _slower(*_: Shape, function: ScalarFunction, fusion: Fusion) -> str | None:
-    if math.prod(fusion.shape) < _FEWEST_ELEMENTS:
-        return "the arrays are so small that XLA, which can fuse the work, is faster"
-    return None
-
-
-def _kernel(*operands: jax.Array, function: ScalarFunction, fusion: Fusion, interpret: bool) -> list[jax.Array]:
+def _kernel(*operands: jax.Array, function: ScalarFunction, fusion: Fusion) -> list[jax.Array]:
     from apitensor.pallas.nn import fused
 
     if 0 in fusion.shape:
         return _xla(*operands, function=function, fusion=fusion)
-    return fused.apply(*operands, function=function, fusion=fusion, interpret=interpret)
+    return fused.apply(*operands, function=function, fusion=fusion)
 
 
 def _batch(
@@ -180,14 +171,13 @@ _fused = define_primitive(
         shape=_shape,
         xla=_xla,
         kernel=_kernel,
-        on_triton=True,
         jvp=_jvp,
         transpose=_transpose,
         batch=_batch,
         axes=_axes,
         resized=_resized,
         unsupported=_unsupported,
-        slower=_slower,
+        slower=why_xla_is_better,
         multiple_results=True,
     ),
 )

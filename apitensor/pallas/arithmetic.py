@@ -1,7 +1,9 @@
 """Counting in kernels. Counts are never negative, so no instruction is spent on a sign."""
 
 import functools
+import math
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -42,3 +44,16 @@ def div_rem(count: Any, size: Index) -> tuple[Any, Any]:
 
 def round_up(count: int, size: int) -> int:
     return ceil_div(count, size) * size
+
+
+def strides_of(shape: Sequence[int]) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
+def unravel(index: Any, shape: Sequence[int]) -> list[Any]:
+    """The coordinates of a row-major index. The first one takes any excess."""
+    coordinates: list[Any] = []
+    for side in reversed(shape[1:]):
+        index, coordinate = div_rem(index, side)
+        coordinates.insert(0, coordinate)
+    return [index, *coordinates] if shape else []

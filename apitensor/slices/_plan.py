@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from apitensor._array import indexing
 from apitensor._array.dtypes import DType, check_same_kind, missing_value
@@ -22,7 +21,7 @@ def common_shape(function: str, operands: Sequence[Any], out: Any) -> tuple[int,
     shapes = [x.shape for x in operands]
     if out is None:
         try:
-            return np.broadcast_shapes(*shapes)
+            return jnp.broadcast_shapes(*shapes)
         except ValueError:
             listed = ", ".join(map(str, shapes))
             raise ValueError(f"{function}: the operands have shapes {listed}, which do not broadcast") from None

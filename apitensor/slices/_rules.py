@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from apitensor._array.dtypes import DType
 from apitensor._formula.scalar_function import ScalarFunction
-from apitensor._primitive.definition import Rules, Shape, define_primitive, jvp_through
+from apitensor._primitive.definition import XLA_VECTOR, Rules, Shape, define_primitive, jvp_through
 from apitensor._primitive.sharding import Axes, resized
 from apitensor.pallas.slices.windows import Placement, Plan, Run
 from apitensor.slices import _xla
@@ -23,14 +23,12 @@ def _shape(*operands: Shape, plan: Plan, function: ScalarFunction, dtype: DType)
 
 
 def _unsupported(*operands: Shape, members: int, **params: Any) -> str | None:
-    from apitensor.pallas import elementwise
-    from apitensor.pallas.triton import tiles
+    from apitensor.pallas.mosaic import cards, maths
 
-    arrays = [*operands, _shape(*operands, **params)]
-    return tiles.why_not_addressable(arrays, members) or elementwise.why_not_in_kernel(params["function"], *arrays)
+    return maths.why_not_in_kernel(params["function"], *operands, _shape(*operands, **params)) or cards.why_no_kernels()
 
 
-def _kernel(*operands: jax.Array, members: int, **params: Any) -> jax.Array:
+def _kernel(*operands: jax.Array, **params: Any) -> jax.Array:
     from apitensor.pallas.slices.apply import apply
 
     return apply(*operands, **params)
@@ -40,8 +38,11 @@ def _slower(*_: Shape, plan: Plan, members: int, **params: Any) -> str | None:
     is_scattered = _xla.has_traced_span(plan) or (members > 1 and plan.may_leave and plan.target is not None)
     if members * math.prod(plan.shape) < _FEWEST_ELEMENTS and not is_scattered:
         return "the window is so small that XLA, which can fuse it, is faster"
-    if any(window.is_transposed for window in plan.sources):
-        return "a source is transposed, which XLA does in tiles"
+    # XLA is slow to fill, and copies an array of which it reads one window and writes another, or reads several.
+    arrays = [window.array for window in plan.placements if any(run.along is not None for run in window.runs)]
+    is_plain = len(set(arrays)) == len(arrays) > 1 and not plan.may_leave and math.prod(plan.shape) % XLA_VECTOR == 0
+    if not is_scattered and (plan.target is None or is_plain):
+        return "XLA is about as fast, and can fuse the work with its neighbours"
     return None
 
 
@@ -100,7 +101,6 @@ apply = define_primitive(
         shape=_shape,
         xla=_xla.apply_quickly,
         kernel=_kernel,
-        on_triton=True,
         jvp=_jvp,
         transpose=_transpose,
         axes=_axes,

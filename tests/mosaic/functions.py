@@ -19,6 +19,10 @@ def _integers(x):
     return (x * 9).astype(jnp.int32), (x * x - 3).astype(jnp.int32)
 
 
+def _narrow_arithmetic(x):
+    return jnp.maximum((x * x - 7) // 3, -x >> 1).astype(jnp.int32) + (x < 5)
+
+
 FUNCTIONS = {
     **{name: getattr(lax, name) for name in _UNARY.split()},
     **{
@@ -37,6 +41,14 @@ FUNCTIONS = {
     "halves": lambda x: x.astype(jnp.bfloat16).astype(jnp.float16) > 1,
     "unsigned": lambda x: x.astype(jnp.uint32) >> 1,
     "bits": lambda x: lax.bitcast_convert_type(x, jnp.int32) >> 23,
+    **{
+        f"to {name}": lambda x, name=name: (x * 99).astype(name)
+        for name in ("bool", "int8", "uint8", "int16", "uint16")
+    },
+    **{
+        f"{name} arithmetic": lambda x, name=name: _narrow_arithmetic((x * 50).astype(name))
+        for name in ("int8", "uint16")
+    },
     "a constant": lambda x: jnp.float32(3),
 }
 
@@ -44,10 +56,10 @@ FUNCTIONS = {
 def in_a_kernel(x):
     """Each of the functions on 128 values, a row for each."""
     traced = trace_scalars(lambda x: [f(x) for f in FUNCTIONS.values()], [jnp.float32], "all", "all")
-    assert maths.can_evaluate(traced)
+    assert maths.why_not_in_kernel(traced) is None
 
     def kernel(block, x, out):
         for row, result in enumerate(maths.evaluate(traced, x.load(lanes()))):
-            out.store(row, lanes(), value=result)
+            out.store(row, lanes(), value=maths.convert(result, jnp.float32))
 
     return launch("test", kernel, [x], jax.ShapeDtypeStruct((len(FUNCTIONS), 128), jnp.float32), blocks=1)

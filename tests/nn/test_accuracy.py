@@ -9,8 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import apitensor as xp
 from apitensor import nn
+from apitensor._formula.approximation import approximately
 from apitensor._formula.polynomials import exp2
-from apitensor._formula.scalar_function import approximately
 from tests.nn.accuracy import ALLOWED, DTYPES, inputs, value_and_slope, worst_errors
 from tests.nn.reference import ACTIVATIONS, FUNCTIONS
 

@@ -193,3 +193,19 @@ def test_more_than_two_to_the_31_elements():
     x = jnp.zeros((2**18 + 8, 2**13), jnp.bfloat16).at[-1].set(2)
     row, gradient = jax.jit(last_row_and_bias_gradient)(x, jnp.ones(2**13, jnp.bfloat16))
     assert (set(row.tolist()), set(gradient.tolist())) == ({9}, {12})
+
+
+@pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.gpu] * (n > 1)) for n in range(24)])
+def test_any_broadcast_and_its_sums_on_awkward_sizes(path, seed):
+    rng = np.random.default_rng(seed)
+    shape = (*rng.choice([1, 3, 37], seed % 2 + 1), rng.choice([5, 33, 259, 1031]))
+    shapes = [shape, *(tuple(np.where(rng.random(len(shape)) < 0.5, shape, 1)) for _ in range(2))]
+    # Small integers make every product and sum exact, in 16 bits too.
+    x, a, b = (rng.integers(-1, 2, shape).astype(float) for shape in shapes)
+    dtype = ("float32", "float16")[seed // 2 % 2]
+    result, pull_back = jax.vjp(nn.fuse(lambda x, a, b: x * a + b), *(jnp.asarray(v, dtype) for v in (x, a, b)))
+    gradients = (np.broadcast_to(slope * b, shape) for slope in (a, x, 1))
+    sums = (g.sum(tuple(np.flatnonzero(np.equal(s, 1))), keepdims=True) for g, s in zip(gradients, shapes, strict=True))
+    actual = result, *pull_back(jnp.asarray(np.broadcast_to(b, shape), dtype))
+    for found, expected in zip(actual, (x * a + b, *sums), strict=True):
+        np.testing.assert_array_equal(found, expected.astype(dtype), strict=True)

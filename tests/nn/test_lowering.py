@@ -12,12 +12,13 @@ from tests.support import kernels_in, lower_for_cuda
 pytestmark = pytest.mark.kernels
 
 
-def launches(function, *shapes, dtype="bfloat16"):
+def launches(function, *shapes, dtype="bfloat16", implementation="pallas"):
     def both(*arguments):
         results, pull_back = jax.vjp(function, *arguments)
         return results, pull_back(results)
 
-    return kernels_in(lower_for_cuda(both, *(jax.ShapeDtypeStruct(shape, dtype) for shape in shapes)))
+    with xp.implementation(implementation):
+        return kernels_in(lower_for_cuda(both, *(jax.ShapeDtypeStruct(shape, dtype) for shape in shapes)))
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
@@ -42,7 +43,26 @@ def test_so_do_gates_losses_mapped_and_fused_functions(name, function, shapes):
 
 
 def test_small_arrays_are_left_to_xla():
-    assert launches(nn.gelu, (64, 1024)) == []
+    assert launches(nn.gelu, (64, 1024), implementation="auto") == []
+
+
+MATRIX, ROW = (4096, 1024), (1024,)
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "dtype", "expected"),
+    [
+        (lambda a, c: c + 2 * nn.silu(a * c), [MATRIX] * 2, "bfloat16", []),
+        (lambda a: nn.relu(a).sum(), [MATRIX], "bfloat16", []),
+        (lambda a, b: nn.gelu(a, bias=b), [MATRIX, ROW], "float32", []),
+        (lambda a, b: nn.gelu(a, bias=b), [MATRIX, ROW], "bfloat16", ["gelu", "gelu_gradient"]),
+        (lambda a, b: nn.sigmoid(a, bias=b), [MATRIX, ROW], "bfloat16", ["sigmoid_gradient"]),
+        (nn.lstm_gates, [(4096, 4096), MATRIX], "float32", ["lstm_gates_gradient"]),
+        (nn.relu, [(4099, 1023)], "float32", ["relu", "relu_gradient"]),
+    ],
+)
+def test_auto_keeps_the_kernel_only_where_xla_is_far_slower(function, shapes, dtype, expected):
+    assert launches(function, *shapes, dtype=dtype, implementation="auto") == expected
 
 
 @pytest.mark.parametrize(
@@ -59,7 +79,8 @@ def test_small_arrays_are_left_to_xla():
     ],
 )
 def test_derivative_forms_integers_and_windows_are_one_kernel(name, function, dtype):
-    assert kernels_in(lower_for_cuda(function, jax.ShapeDtypeStruct((4096, 1024), dtype))) == [name]
+    with xp.implementation("pallas"):
+        assert kernels_in(lower_for_cuda(function, jax.ShapeDtypeStruct((4096, 1024), dtype))) == [name]
 
 
 def test_more_than_two_to_the_31_elements_lower():

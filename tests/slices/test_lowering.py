@@ -29,7 +29,8 @@ ALIAS = "stablehlo.output_operand_alias<"
     ids=["aligned", "shifted", "fill", "strided", "no out"],
 )
 def test_every_kind_of_tile_is_one_launch_in_place(source, target):
-    text = lower_for_cuda(lambda c, a: slices.copy(view(a)[source], out=target and view(c)[target]), SQUARE, SQUARE)
+    with xp.implementation("pallas"):
+        text = lower_for_cuda(lambda c, a: slices.copy(view(a)[source], out=target and view(c)[target]), SQUARE, SQUARE)
     assert kernels_in(text) == ["slices_apply"]
     assert text.count(ALIAS) == (target is not None)
 
@@ -73,16 +74,27 @@ def test_the_standard_functions_lower(dtype, unary, binary):
         terms = [getattr(xp, name)(a) for name in unary.split()] + [getattr(xp, name)(a, b) for name in binary.split()]
         return sum(term.astype(dtype) for term in terms)
 
-    with jax.enable_x64(dtype.endswith("64")):
+    with xp.implementation("pallas"), jax.enable_x64(dtype.endswith("64")):
         array = jax.ShapeDtypeStruct((2**20,), dtype)
         assert kernels_in(lower_for_cuda(lambda a, b: slices.apply(total, a, b), array, array)) == ["slices_apply"]
 
 
-def test_a_window_past_element_two_to_the_31_lowers():
+def test_auto_leaves_to_xla_what_that_can_fuse_at_no_loss():
+    def launches(function):
+        return len(kernels_in(lower_for_cuda(function, SQUARE, SQUARE)))
+
+    assert launches(lambda c, a: slices.multiply(view(a)[1:, 3:], view(c)[:-1, :-3]).sum()) == 0
+    assert launches(lambda c, a: slices.add(view(a)[4:], 1, out=view(c)[:-4])) == 0
+    assert launches(lambda c, a: slices.add(view(a)[4:], view(c)[:-4], out=view(c)[:-4])) == 1
+    assert launches(lambda c, a: slices.fill(view(c)[:-4], 1)) == 1
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
+def test_a_window_past_element_two_to_the_31_lowers(dtype):
     def add(x, start):
         return slices.add(view(x)[span(start, 4000)], 1, out=view(x)[span(start, 4000)])
 
-    text = lower_for_cuda(add, jax.ShapeDtypeStruct((2**32 + 5,), "bfloat16"), np.uint32(0))
+    text = lower_for_cuda(add, jax.ShapeDtypeStruct((2**32 + 5,), dtype), np.uint32(0))
     assert kernels_in(text) == ["slices_apply"]
 
 
@@ -96,8 +108,8 @@ def test_the_destination_is_aliased_inside_a_loop():
 
 @pytest.mark.parametrize(
     ("shape", "dtype"),
-    [((16, 16), "float32"), ((2**20,), "complex64"), ((2**31 + 2**20,), "int8")],
-    ids=["small", "complex", "bytes that Pallas cannot address"],
+    [((16, 16), "float32"), ((2**20,), "complex64")],
+    ids=["small", "complex"],
 )
 def test_what_the_kernel_does_not_serve_is_left_to_xla(shape, dtype):
     assert kernels_in(lower_for_cuda(lambda x: slices.fill(view(x)[1:], 1), jax.ShapeDtypeStruct(shape, dtype))) == []

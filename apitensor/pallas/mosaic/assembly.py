@@ -56,7 +56,7 @@ def _as_array(registers: Sequence[Any], result: Shape) -> Any:
     return mgpu.FragmentedArray(_registers=grid, _layout=layout, _is_signed=mgpu.utils.is_signed(result.dtype))
 
 
-def _integer(bits: int) -> Any:
+def integer_type(bits: int) -> Any:
     return ir.IntegerType.get_signless(bits)
 
 
@@ -70,7 +70,7 @@ def elements(registers: Sequence[Any]) -> list[Any]:
     return [vector.extract(register, [], [i]) for register in registers for i in range(register.type.shape[0])]
 
 
-def _runs(items: Sequence[Any], length: int) -> list[Sequence[Any]]:
+def runs_of(items: Sequence[Any], length: int) -> list[Sequence[Any]]:
     return [items[start : start + length] for start in range(0, len(items), length)]
 
 
@@ -78,21 +78,21 @@ def _register_length(shape: tuple[int, ...]) -> int:
     return shape[2] if len(shape) == 3 else 2
 
 
-def _vectors(scalars: Sequence[Any], length: int) -> list[Any]:
+def vectors_of(scalars: Sequence[Any], length: int) -> list[Any]:
     kind = ir.VectorType.get([length], scalars[0].type)
-    return [vector.from_elements(kind, list(run)) for run in _runs(scalars, length)]
+    return [vector.from_elements(kind, list(run)) for run in runs_of(scalars, length)]
 
 
 def as_registers(scalars: Sequence[Any], shape: tuple[int, ...]) -> list[Any]:
     """The inverse of `elements`."""
-    return _vectors(scalars, _register_length(shape)) if shape else list(scalars)
+    return vectors_of(scalars, _register_length(shape)) if shape else list(scalars)
 
 
 def constants(values: Sequence[int], shape: tuple[int, ...]) -> jax.Array:
     """An array of which every thread holds these values."""
 
     def make() -> list[Any]:
-        return [as_registers([mgpu.c(value, _integer(32)) for value in values], shape)]
+        return [as_registers([mgpu.c(value, integer_type(32)) for value in values], shape)]
 
     return inline(make, [], [Shape(shape, jnp.int32)])[0]
 
@@ -123,21 +123,24 @@ def _share(x: Any, times: int) -> int:
 
 
 def _to_words(registers: Sequence[Any], x: Any, bits: int) -> list[Any]:
-    if x.shape and registers[0].type.element_type != _integer(bits):
-        kind = ir.VectorType.get([_register_length(x.shape) * _bits(x) // bits], _integer(bits))
+    if x.shape and registers[0].type.element_type != integer_type(bits):
+        kind = ir.VectorType.get([_register_length(x.shape) * _bits(x) // bits], integer_type(bits))
         registers = [vector.bitcast(kind, register) for register in registers]
     words = elements(registers)
-    if words[0].type != _integer(bits):
-        words = [arith.bitcast(_integer(bits), word) for word in words]
-    return [arith.extui(_integer(16), word) for word in words] if bits == 8 else words  # PTX has no such register.
+    if words[0].type != integer_type(bits):
+        words = [arith.bitcast(integer_type(bits), word) for word in words]
+    return [arith.extui(integer_type(16), word) for word in words] if bits == 8 else words  # PTX has no such register.
 
 
 def _from_words(words: Sequence[Any], x: Shape, bits: int) -> list[Any]:
-    words, element = [arith.trunci(_integer(8), word) for word in words] if bits == 8 else words, element_type(x.dtype)
+    words, element = (
+        [arith.trunci(integer_type(8), word) for word in words] if bits == 8 else words,
+        element_type(x.dtype),
+    )
     if not x.shape:
         return [word if word.type == element else arith.bitcast(element, word) for word in words]
     kind = ir.VectorType.get([_register_length(x.shape)], element)
-    return [vector.bitcast(kind, run) for run in _vectors(words, kind.shape[0] * _bits(x) // bits)]
+    return [vector.bitcast(kind, run) for run in vectors_of(words, kind.shape[0] * _bits(x) // bits)]
 
 
 def assemble(
@@ -168,17 +171,17 @@ def assemble(
     def emit(*registers: Sequence[Any]) -> list[Any]:
         words: list[list[Any]] = [[] for _ in results]
         words += map(_to_words, registers, arrays[len(results) :], bits[len(results) :])
-        kinds = [_integer(widths[array]) for array, _ in outputs]
+        kinds = [integer_type(widths[array]) for array, _ in outputs]
         for time in range(times):
             given = [words[array][time * counts[array] + i if arrays[array].shape else 0] for array, i in inputs]
-            for (array, _), word in zip(outputs, _call(code, constraints, given, kinds, pure), strict=True):
+            for (array, _), word in zip(outputs, call_ptx(code, constraints, given, kinds, pure), strict=True):
                 words[array].append(word)
         return list(map(_from_words, words, results, bits))
 
     return inline(emit, operands, results)
 
 
-def _call(code: str, constraints: str, operands: Sequence[Any], kinds: Sequence[Any], pure: bool) -> list[Any]:
+def call_ptx(code: str, constraints: str, operands: Sequence[Any], kinds: Sequence[Any], pure: bool) -> list[Any]:
     if len(kinds) <= 1:
         result = llvm.inline_asm(kinds[0] if kinds else None, operands, code, constraints, has_side_effects=not pure)
         return [result][: len(kinds)]

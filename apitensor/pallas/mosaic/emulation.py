@@ -17,7 +17,7 @@ from jax.experimental import pallas as pl
 
 from apitensor.pallas.arithmetic import Index, all_of
 from apitensor.pallas.mosaic.assembly import Shape
-from apitensor.pallas.mosaic.memory import Buffer
+from apitensor.pallas.mosaic.memory import Buffer, Part
 
 _DROPPING: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
 
@@ -33,7 +33,9 @@ class EmulatedBuffer(Buffer):
     member: Index
     marks: Any  # of stray loads, from all the buffers of a launch
 
-    def _positions(self, index: Sequence[Index], mask: Any, shape: tuple[int, ...], length: int) -> jax.Array:
+    def _positions(
+        self, index: Sequence[Index], mask: Any, part: Part, shape: tuple[int, ...], length: int
+    ) -> jax.Array:
         """Where each element lies in `ref`."""
         *leading, last = (lax.broadcast_to_rank(jnp.int32(x), len(shape)) for x in index)
         mask, zero = np.True_ if mask is None else mask, self.ref.shape[0] - 2
@@ -44,17 +46,30 @@ class EmulatedBuffer(Buffer):
         position, is_inside = jnp.int32(self.member), jnp.ones((), bool)
         for coordinate, size in zip((*leading, last + within), self.shape, strict=True):
             position, is_inside = position * size + coordinate, is_inside & (coordinate.astype(jnp.uint32) < size)
+        low, high = part or (0, length)
         if length > 1:
-            is_inside &= position & (length - 1) == within
+            is_inside &= (position & (length - 1) == within) | (low > 0) | (high < length)
+        if part is not None:
+            mask &= (within >= low) & (within < high)
         return jnp.broadcast_to(jnp.where(mask, jnp.where(is_inside, position, zero + 1), zero), shape)
 
-    def _load(self, index: Sequence[Index], mask: jax.Array | None, result: Shape, length: int) -> jax.Array:
-        positions = self._positions(index, mask, result.shape, length)
+    def _load(self, index: Sequence[Index], mask: Any, result: Shape, length: int) -> jax.Array:
+        return self._gather(self._positions(index, mask, None, result.shape, length))
+
+    def load_into(self, values: jax.Array, at: jax.Array, part: tuple[Index, Index]) -> jax.Array:
+        place = jnp.arange(values.shape[2], dtype=at.dtype)
+        inside = (place >= part[0]) & (place < part[1])
+        return jnp.where(inside, self._gather(self._positions([at + place], inside, None, values.shape, 1)), values)
+
+    def prefetch(self, at: jax.Array, mask: jax.Array) -> None:
+        self.load(at, mask=mask)
+
+    def _gather(self, positions: jax.Array) -> jax.Array:
         self.marks[...] = self.marks[...].at[positions - (self.ref.shape[0] - 1)].set(True, **_DROPPING)
         return self.ref[...].at[positions].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
-    def _store(self, index: Sequence[Index], mask: jax.Array | None, value: jax.Array, length: int) -> None:
-        positions, zero = self._positions(index, mask, value.shape, length), self.ref.shape[0] - 2
+    def _store(self, index: Sequence[Index], mask: Any, part: Part, value: jax.Array, length: int) -> None:
+        positions, zero = self._positions(index, mask, part, value.shape, length), self.ref.shape[0] - 2
         value = jnp.where(positions < zero, value, (positions - zero).astype(value.dtype))
         self.ref[...] = self.ref[...].at[positions].set(value, **_DROPPING)
 

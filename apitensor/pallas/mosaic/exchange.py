@@ -1,6 +1,8 @@
-"""What the 128 threads of a block work out together, from a single 32-bit value each."""
+"""What the threads of a warp or a block work out together."""
 
+import functools
 from collections.abc import Sequence
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -8,13 +10,61 @@ from jax import lax
 
 from apitensor.pallas.mosaic.assembly import THREADS, Shape, assemble
 from apitensor.pallas.mosaic.cards import interpreting
+from apitensor.pallas.mosaic.maths import convert, on_each
 from apitensor.pallas.mosaic.memory import Buffer, Shared, synchronise
-from apitensor.pallas.mosaic.registers import WARP, lanes, where
+from apitensor.pallas.mosaic.registers import WARP, full, lanes, split, where
 
 _WARPS = THREADS // WARP
 _MOST_VALUES = 4
 
 SCRATCH = Shared((_MOST_VALUES, _WARPS), jnp.int32)
+
+
+def from_thread(values: jax.Array, mode: Literal["down", "bfly"], distance: int) -> jax.Array:
+    """The lanes of the thread that is ``distance`` further on in the warp, or whose number differs by that bit.
+
+    A thread that has no such partner keeps its own. Each must hold whole words of 32 bits.
+    """
+    if values.dtype == jnp.bool_:
+        return convert(from_thread(convert(values, jnp.uint8), mode, distance), jnp.bool_)
+    if interpreting():
+        own = jnp.arange(THREADS)
+        return values[:, own ^ distance if mode == "bfly" else own + distance * (own % WARP + distance < WARP)]
+
+    def shuffle(to: str, source: str) -> str:
+        if values.dtype.itemsize < 8:
+            return f"shfl.sync.{mode}.b32 {to}, {source}, {distance}, 31, -1;"
+        halves = " ".join(f"shfl.sync.{mode}.b32 {half}, {half}, {distance}, 31, -1;" for half in ("low", "high"))
+        return f"mov.b64 {{low, high}}, {source}; {halves} mov.b64 {to}, {{low, high}};"
+
+    def text(out: list[str], words: list[str]) -> str:
+        return " ".join([".reg .b32 low, high;", *map(shuffle, out, words)])
+
+    return assemble(text, [values], [Shape(values.shape, values.dtype)])[0]
+
+
+def sum_of_neighbours(values: jax.Array, threads: int) -> jax.Array:
+    """For each step, the sum of the vectors of each ``threads`` threads of a warp, in all of those."""
+    total = functools.reduce(functools.partial(on_each, lax.add), split(values, 2))
+    for bit in range(threads.bit_length() - 1):
+        total = on_each(lax.add, total, from_thread(total, "bfly", 1 << bit))
+    return total
+
+
+def sum_of_rows(values: jax.Array, across: int, scratch: Buffer) -> jax.Array:
+    """For one step of lanes that lie in rows of ``across`` threads: the sum of the rows, in each of them.
+
+    ``scratch`` has a row for each thread's vector.
+    """
+    length, first = values.shape[2], lanes() & (across - 1)
+    synchronise()  # Some threads may still be reading the last sum.
+    scratch.store(lanes(), 0, value=values, length=length)
+    synchronise()
+
+    def add(row: jax.Array, total: jax.Array) -> jax.Array:
+        return on_each(lax.add, total, scratch.load(first + row * across, 0, length=length))
+
+    return lax.fori_loop(jnp.int32(0), jnp.int32(THREADS // across), add, full(values.shape, 0, values.dtype))
 
 
 def _running_sum_in_warp(values: jax.Array) -> jax.Array:
@@ -36,7 +86,7 @@ def _announce(values: Sequence[jax.Array], column: jax.Array | int, mask: jax.Ar
 
 
 def running_sums(values: Sequence[jax.Array], scratch: Buffer) -> list[tuple[jax.Array, jax.Array]]:
-    """For each: the sums over the threads before each thread, and the sum over all."""
+    """For each of some single 32-bit values: the sums over the threads before each thread, and the sum over all."""
     if interpreting():
         return [(sums - x, sums[0, -1, 0]) for x in values for sums in [lax.cumsum(x, axis=1)]]
     warp, within, results = lanes() >> 5, [*map(_running_sum_in_warp, values)], []

@@ -14,9 +14,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from apitensor.pallas.arithmetic import Index, div_rem, round_up
 from apitensor.pallas.mosaic.assembly import Shape, address_of
+from apitensor.pallas.mosaic.card_memory import CardBuffer
 from apitensor.pallas.mosaic.cards import card, interpreting
 from apitensor.pallas.mosaic.emulation import EmulatedBuffer, emulate
-from apitensor.pallas.mosaic.memory import Arrivals, Buffer, CardBuffer, Shared
+from apitensor.pallas.mosaic.memory import Arrivals, Buffer, Shared
 from apitensor.pallas.mosaic.registers import VECTOR_BYTES
 
 _Scratch = TypeVar("_Scratch")
@@ -71,7 +72,7 @@ def launch(
         kernel(block, *given, *buffers[len(arrays) :], *jax.tree.unflatten(jax.tree.structure(scratch), shared))
 
     starts = [x.array if isinstance(x, InPlace) else None for x in shapes]
-    members = [Shape(x.shape, x.dtype) for x in (*arrays, *(getattr(x, "array", x) for x in shapes))]
+    members = [Shape(x.shape, x.dtype) for x in (*arrays, *(x.array if isinstance(x, InPlace) else x for x in shapes))]
     outputs = _Launch(name, body, members, jax.tree.leaves(scratch), blocks).mappable()(arrays, starts)
     return jax.tree.unflatten(jax.tree.structure(results), outputs)
 

@@ -1,4 +1,4 @@
-"""A caller's elementwise function on a block's values, with the operations that Mosaic lacks."""
+"""Any elementwise function of a block's values, in every dtype. Mosaic's own operations lack many of both."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -6,67 +6,77 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn
 
-from apitensor._formula.scalar_function import ScalarFunction, equations, types_in
-from apitensor.pallas import elementwise
-from apitensor.pallas.mosaic.assembly import Shape, as_registers, call_library, elements, inline
+from apitensor._array.dtypes import KINDS, bool_
+from apitensor._formula.scalar_function import Apply, ScalarFunction, equations, replay, types_in
+from apitensor.pallas.mosaic import instructions
+from apitensor.pallas.mosaic.assembly import Shape, inline
 from apitensor.pallas.mosaic.cards import interpreting
-from apitensor.pallas.mosaic.registers import full
+from apitensor.pallas.mosaic.rewriting import REWRITTEN, in_basic_operations
 
-_DTYPES = frozenset(map(jnp.dtype, ("bool", "int32", "uint32", "bfloat16", "float16", "float32")))
-# CUDA's own library computes these, as it does for XLA.
-_NAMED_ALIKE = "acos acosh asin asinh atan atan2 atanh cbrt ceil cosh erf erfc expm1 floor log1p pow sinh tan"
-_IN_LIBRARY = {name: f"__nv_{name}f" for name in _NAMED_ALIKE.split()} | {"rem": "__nv_fmodf"}
-_NATIVE_FOR_FLOATS = frozenset({"max", "min", "round"})  # and as XLA means them
+_DTYPES = frozenset((bool_, *KINDS["integral"], *KINDS["real floating"]))
 
 
-def _power(x: jax.Array, y: int) -> jax.Array:
-    if y < 0:
-        return 1 / _power(x, -y)
-    return lax.integer_pow(x, y) if y > 1 else x if y else jnp.ones_like(x)
+def why_not_in_kernel(function: ScalarFunction, *arrays: Any) -> str | None:
+    """What keeps the function, or one of the arrays that it reads or writes, out of a kernel."""
+    for x in arrays:
+        if x.dtype not in _DTYPES:
+            return f"the kernel takes bool, integer and real dtypes, not {x.dtype}"
+    if any(x.aval.shape for x in function.jaxpr.constvars):  # type: ignore[attr-defined]
+        return f"{function.name} captures an array that is no scalar"
+    for equation in equations(function.jaxpr):
+        if not _is_known(equation):
+            return f"{function.name} uses {equation.primitive.name}, which the kernel cannot lower"
+    return None
 
 
-_COMPOSED: dict[str, Callable[..., jax.Array]] = {
-    "add_any": lax.add,
-    "integer_pow": _power,
-    "is_finite": lambda x: jnp.abs(x) < jnp.inf,
-    "logistic": lambda x, **_: 1 / (1 + lax.exp(-x)),
-}
-
-
-def can_evaluate(function: ScalarFunction) -> bool:
-    dtypes = {x.dtype for equation in equations(function.jaxpr) for x in types_in(equation)}
-    return dtypes <= _DTYPES and elementwise.why_not_in_kernel(function, also=_IN_LIBRARY) is None
+def _is_known(equation: JaxprEqn) -> bool:
+    name, types = equation.primitive.name, types_in(equation)
+    if any(x.shape or x.dtype not in _DTYPES for x in types):
+        return False
+    if name == "select_n":
+        return types[0].dtype == bool_ and len(equation.invars) == 3
+    return name in REWRITTEN or name in instructions.NAMES
 
 
 def evaluate(function: ScalarFunction, *arguments: jax.Array) -> list[jax.Array]:
-    """Its results. The arguments are scalars, and arrays of one shape; what it captured comes first."""
-    return [full(x.shape, x, x.dtype) for x in elementwise.evaluate_all(function, arguments, _apply)]
+    """The results of a function that `why_not_in_kernel` has nothing against. What it captured comes first."""
+    variables: Any = (*function.jaxpr.constvars, *function.jaxpr.invars)
+    return _evaluate(function.jaxpr, [convert(x, v.aval.dtype) for x, v in zip(arguments, variables, strict=True)])
 
 
-def _rightly_signed(x: jax.Array) -> jax.Array:
-    """For the reason that `registers.where` gives."""
-    return (
-        x if interpreting() or x.dtype.kind != "i" else inline(lambda same: [same], [x], [Shape(x.shape, x.dtype)])[0]
-    )
+def on_each(function: Callable[..., jax.Array], *arguments: jax.Array) -> jax.Array:
+    """A function of scalars, on scalars and arrays of one shape."""
+    with jax.enable_x64(True):
+        return _evaluate(jax.make_jaxpr(function)(*(Shape((), x.dtype) for x in arguments)).jaxpr, arguments)[0]
 
 
-def _apply(equation: JaxprEqn, operands: list[jax.Array], approximate: bool) -> jax.Array:
-    name, first = equation.primitive.name, operands[0]
-    if name in _COMPOSED:
-        return _COMPOSED[name](*operands, **equation.params)
-    if not (jnp.issubdtype(first.dtype, jnp.floating) and (name in _IN_LIBRARY or name in _NATIVE_FOR_FLOATS)):
-        return _rightly_signed(elementwise.apply_plainly(equation, operands))
-    if interpreting() or name in _NATIVE_FOR_FLOATS:
+def convert(x: jax.Array, dtype: Any) -> jax.Array:
+    """``x.astype(dtype)``, as XLA means it."""
+    return x if x.dtype == dtype else on_each(lambda x: x.astype(dtype), x)
+
+
+def _evaluate(jaxpr: Jaxpr, arguments: Sequence[jax.Array]) -> list[jax.Array]:
+    shape = max((x.shape for x in arguments), key=len)
+    results = [Shape(shape, x.aval.dtype) for x in jaxpr.outvars]  # type: ignore[attr-defined]
+
+    def run(values: Sequence[Any], basic: Callable[[bool], Apply]) -> list[Any]:
+        def apply(approximate: bool, equation: JaxprEqn, operands: list[Any]) -> Any:
+            return replay(in_basic_operations(equation, approximate=approximate), operands, basic(approximate))
+
+        return replay(jaxpr, values, functools.partial(apply, False), functools.partial(apply, True))
+
+    def emit(*registers: Sequence[Any]) -> list[Any]:
+        emitter = instructions.Emitter(shape)
+        values = run([*map(emitter.gather, registers)], lambda approximate: functools.partial(emitter, approximate))
+        return [emitter.scatter(value, result.dtype) for value, result in zip(values, results, strict=True)]
+
+    def bind(equation: JaxprEqn, operands: list[Any]) -> Any:
+        operands = [jnp.full(shape, x, kind.dtype) for x, kind in zip(operands, types_in(equation), strict=False)]
         return equation.primitive.bind(*operands, **equation.params)
 
-    def on_each(*registers: Sequence[Any]) -> list[Any]:
-        return [
-            as_registers(
-                list(map(functools.partial(call_library, _IN_LIBRARY[name]), *map(elements, registers))), first.shape
-            )
-        ]
-
-    return inline(on_each, [x.astype(first.dtype) for x in operands], [Shape(first.shape, first.dtype)])[0]
+    with jax.enable_x64(True):
+        if not interpreting():
+            return inline(emit, arguments, results)
+        return [jnp.full(shape, x, kind.dtype) for x, kind in zip(run(arguments, lambda _: bind), results, strict=True)]

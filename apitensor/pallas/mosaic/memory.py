@@ -10,9 +10,12 @@ import jax
 import jax.numpy as jnp
 
 from apitensor.pallas.arithmetic import Index
-from apitensor.pallas.mosaic.assembly import Shape, assemble, braced, held
+from apitensor.pallas.mosaic.assembly import Shape, assemble
 from apitensor.pallas.mosaic.cards import card, interpreting
 from apitensor.pallas.mosaic.registers import VECTOR_BYTES
+
+# Of each vector in lanes, the first element that is moved and the end of them. They may lie outside it.
+Part = tuple[Index, Index] | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +44,8 @@ class Buffer(abc.ABC):
     """An array in global or shared memory, addressed by one integer or array of them for each axis.
 
     An access of a ``length`` above 1 moves that many neighbours from an address that is a multiple of their size. For
-    lanes the index names the first of them. For a fragment, whose length may be 2, it names both.
+    lanes the index names the first of them. For a fragment, whose length may be 2, it names both. A store of a
+    `Part` short of the whole goes element by element, which is slow and needs no alignment.
     """
 
     shape: tuple[int, ...]
@@ -59,9 +63,15 @@ class Buffer(abc.ABC):
         """0 where the mask is false."""
         return self._load(index, mask, Shape(_shape_of(index, mask, length), self.dtype), length)
 
-    def store(self, *index: Index, value: Any, mask: jax.Array | None = None, length: int = 1) -> None:
+    @abc.abstractmethod
+    def load_into(self, values: jax.Array, at: jax.Array, part: tuple[Index, Index]) -> jax.Array:
+        """Lanes with that part of each replaced, element by element. It costs little if all are empty."""
+
+    def store(
+        self, *index: Index, value: Any, mask: jax.Array | None = None, length: int = 1, part: Part = None
+    ) -> None:
         value = jnp.broadcast_to(jnp.asarray(value).astype(self.dtype), _shape_of(index, mask, length))
-        self._store(index, mask, value, length)
+        self._store(index, mask, part, value, length)
 
     def copy(
         self, at: jax.Array, source: "Buffer", *index: Index, count: jax.Array, length: int, mask: Any = None
@@ -76,10 +86,14 @@ class Buffer(abc.ABC):
             self._copy(at, mask, source, index, count, length)
 
     @abc.abstractmethod
-    def _load(self, index: Sequence[Index], mask: jax.Array | None, result: Shape, length: int) -> jax.Array: ...
+    def prefetch(self, at: jax.Array, mask: jax.Array) -> None:
+        """Start to bring these elements' sectors into the L2 cache."""
 
     @abc.abstractmethod
-    def _store(self, index: Sequence[Index], mask: jax.Array | None, value: jax.Array, length: int) -> None: ...
+    def _load(self, index: Sequence[Index], mask: Any, result: Shape, length: int) -> jax.Array: ...
+
+    @abc.abstractmethod
+    def _store(self, index: Sequence[Index], mask: Any, part: Part, value: jax.Array, length: int) -> None: ...
 
     @abc.abstractmethod
     def _copy(self, at: Any, mask: Any, source: Any, index: Sequence[Index], count: Any, length: int) -> None: ...
@@ -88,62 +102,6 @@ class Buffer(abc.ABC):
 def _shape_of(index: Sequence[Index], mask: jax.Array | None, length: int) -> tuple[int, ...]:
     shape = jnp.broadcast_shapes(*map(jnp.shape, index), () if mask is None else mask.shape)
     return (*shape[:2], length) if len(shape) == 3 else shape
-
-
-@dataclasses.dataclass(frozen=True)
-class CardBuffer(Buffer):
-    start: jax.Array  # its address
-    space: str  # as a load names it: "shared", "global", or "global.nc" if no block writes to it
-    ref: Any  # Pallas's own, for TMA, with a first axis for the members of a vmap if it is in global memory
-    member: Index = 0
-
-    def address(self, *index: Index) -> jax.Array:
-        address = self.start
-        with jax.enable_x64(True):
-            for axis in sorted(range(len(index)), key=lambda axis: jnp.ndim(index[axis])):  # scalars first
-                stride = math.prod(self.shape[axis + 1 :]) * self.dtype.itemsize
-                address += jnp.asarray(index[axis]).astype(address.dtype) * stride
-        return address
-
-    def _load(self, index: Sequence[Index], mask: jax.Array | None, result: Shape, length: int) -> jax.Array:
-        def text(words: list[str], address: list[str], mask: Sequence[str] = ()) -> str:
-            bits = max(16, 8 * length * self.dtype.itemsize // len(words))
-            zeros = "".join(f"mov.b{bits} {word}, 0; " for word in words if mask)
-            return zeros + self._accesses("ld.{} {}, {};", words, address[0], mask, length)
-
-        operands = [self.address(*index), *([] if mask is None else [mask])]
-        return assemble(text, operands, [result], times=held(result.shape) // length)[0]
-
-    def _store(self, index: Sequence[Index], mask: jax.Array | None, value: jax.Array, length: int) -> None:
-        def text(words: list[str], address: list[str], mask: Sequence[str] = ()) -> str:
-            return self._accesses("st.{0} {2}, {1};", words, address[0], mask, length)
-
-        operands = [value, self.address(*index), *([] if mask is None else [mask])]
-        assemble(text, operands, times=held(value.shape) // length)
-
-    def _copy(self, at: Any, mask: Any, source: Any, index: Sequence[Index], count: Any, length: int) -> None:
-        size = length * self.dtype.itemsize
-        instruction = f"cp.async.{'cg' if size == VECTOR_BYTES else 'ca'}.shared.global"
-
-        def text(to: list[str], address: list[str], filled: list[str], mask: Sequence[str] = ()) -> str:
-            return f"{_guard(mask)}{instruction} [{to[0]}], [{address[0]}], {size}, {filled[0]};"
-
-        operands = [self.address(at), source.address(*index), count * self.dtype.itemsize]
-        assemble(text, operands if mask is None else [*operands, mask], times=len(at))
-
-    def _accesses(self, form: str, words: Sequence[str], address: str, mask: Sequence[str], length: int) -> str:
-        """``form`` takes the kind of access, the registers and the address. A long vector takes several."""
-        size = length * self.dtype.itemsize // len(words)
-        count = min(len(words), VECTOR_BYTES // size)
-        kind = f"{self.space}{f'.v{count}' * (count > 1)}.b{8 * size}"
-        return " ".join(
-            _guard(mask) + form.format(kind, braced(words[first : first + count]), f"[{address}+{first * size}]")
-            for first in range(0, len(words), count)
-        )
-
-
-def _guard(mask: Sequence[str]) -> str:
-    return f"@{mask[0]} " if mask else ""
 
 
 def _order(instructions: str) -> None:

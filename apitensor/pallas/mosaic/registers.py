@@ -28,6 +28,7 @@ from apitensor.pallas.mosaic.assembly import (
     held,
     inline,
     laid_out,
+    runs_of,
 )
 from apitensor.pallas.mosaic.cards import interpreting
 
@@ -125,13 +126,36 @@ def cut(fragment: jax.Array, columns: int) -> list[jax.Array]:
     return [fragment[:, start : start + columns] for start in range(0, fragment.shape[1], columns)]
 
 
-def repeated(values: jax.Array, length: int) -> jax.Array:
-    """Lanes of single values as lanes of ``length`` equal neighbours."""
-    result = Shape((*values.shape[:2], length), values.dtype)
+def places_in_vectors(shape: tuple[int, ...]) -> jax.Array:
+    """The last coordinate of lanes."""
+    if interpreting():
+        return lax.broadcasted_iota(jnp.int32, shape, 2)
+    return constants([i % shape[2] for i in range(held(shape))], shape)
+
+
+def split(values: jax.Array, axis: int) -> list[jax.Array]:
+    """Lanes as one array for each step (axis 0), or for each place in a vector (axis 2)."""
+    count, length = values.shape[axis], values.shape[2]
+    result = Shape((1, THREADS, length) if axis == 0 else (len(values), THREADS, 1), values.dtype)
+    if interpreting():
+        return jnp.split(values, count, axis)
+
+    def parts(registers: Sequence[Any]) -> list[Any]:
+        scalars = elements(registers)
+        runs = runs_of(scalars, length) if axis == 0 else [scalars[place::length] for place in range(length)]
+        return [as_registers(run, result.shape) for run in runs]
+
+    return inline(parts, [values], [result] * count)
+
+
+def repeated(values: jax.Array, length: int, steps: int | None = None) -> jax.Array:
+    """Lanes of single values, or of a single step, broadcast to that ``length`` and that many ``steps``."""
+    result = Shape((steps or len(values), THREADS, length), values.dtype)
     if interpreting():
         return jnp.broadcast_to(values, result.shape)
 
     def repeat(registers: Sequence[Any]) -> list[Any]:
-        return [as_registers([x for x in elements(registers) for _ in range(length)], result.shape)]
+        scalars = [x for x in elements(registers) for _ in range(length // values.shape[2])]
+        return [as_registers(scalars * (result.shape[0] // len(values)), result.shape)]
 
     return inline(repeat, [values], [result])[0]

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from apitensor._array.dtypes import DType
 
+SINES = frozenset({"sin", "cos", "tan"})
+
 
 class Port(NamedTuple):
     """An operand or a result, with as many axes as the operation.

@@ -5,32 +5,30 @@ from typing import NamedTuple
 
 from apitensor._formula.scalar_function import ScalarFunction, equations
 from apitensor.pallas.arithmetic import ceil_div, power_of_two_from
-from apitensor.pallas.nn.fusion import Fusion, Port
-from apitensor.pallas.triton.tiles import VECTOR_BYTES, tile_width, warps_for
+from apitensor.pallas.mosaic.assembly import THREADS
+from apitensor.pallas.mosaic.cards import card
+from apitensor.pallas.mosaic.registers import VECTOR_BYTES, WARP
+from apitensor.pallas.mosaic.runs import SHORTEST_BYTES
+from apitensor.pallas.nn.fusion import SINES, Fusion, Port
 
 
 class Tuning(NamedTuple):
-    vectors: int  # of each array in a tile
+    steps: int  # vectors of each array that a thread has in flight
+    on_a_core: int = 0  # blocks, where each could sum many rows
     vector_bytes: int = VECTOR_BYTES
-    fewest_blocks: int = 0  # that keep the GPU full, where a block could sum many rows
-    widest: int = 128  # vectors in a row of a tile
-    warps: int = 4
+    widest: int = THREADS  # threads along a row
 
 
-# Tuned on an H100 and an H200, on the benchmark's workloads. With many arrays, as in an LSTM, registers run short.
-_STREAMING = Tuning(256)
-_STREAMING_MANY = Tuning(128)
-_UNALIGNED_MANY = Tuning(128, vector_bytes=4)  # Each element then needs an address of its own.
+# Tuned on an H100, on the benchmark's workloads. With many arrays, as in an LSTM, registers run short.
+_STREAMING, _STREAMING_MANY = Tuning(2), Tuning(1)
 # Narrow tiles make more blocks than run at once for the same partial sums, which evens out the multiprocessors' loads.
-_SUMMING = Tuning(512, fewest_blocks=1024, widest=32, warps=16)
-_SUMMING_MANY = Tuning(256, vector_bytes=8, fewest_blocks=2048, widest=32, warps=8)
-_ONLY_SUMMING, _ONLY_SUMMING_NARROW = Tuning(256, fewest_blocks=1024), Tuning(128, fewest_blocks=1024)
-# A sine needs many registers, for the sake of huge arguments, so blocks are smaller.
-_SUMMING_SINES = Tuning(256, fewest_blocks=1024, widest=32, warps=8)
-_SINES = frozenset({"sin", "cos", "tan"})
+_SUMMING = Tuning(4, on_a_core=32, widest=WARP)
+_SUMMING_MANY = _SUMMING._replace(steps=1, vector_bytes=8)
+_SUMMING_UNALIGNED = _SUMMING._replace(steps=1, vector_bytes=8)
+_SUMMING_SINES = _SUMMING._replace(steps=1)  # A sine needs many registers, for the sake of huge arguments.
 _MANY_ARRAYS = 6
-_SUMMED_BYTES = 256  # of each column, in a block: the partial sums then add about 1% to the traffic
-_FEWEST_SUMMED_ROWS = 4
+_FEWEST_SUMMED_ROWS = 16  # by a block, or its share of the sums would add much to the traffic
+_LARGEST_WASTE = 1.13  # the width that a row's tiles cover, over the row's own
 _SECTOR_BYTES = 32
 
 Pattern = tuple[bool, ...]  # the axes along which an array varies
@@ -51,52 +49,77 @@ class Layout(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    height: int
-    width: int
-    lanes: int  # elements in a vector
-    steps: int  # tiles that a block takes, all in the same columns
+    length: int  # elements in a vector
+    across: int  # threads along a row
+    steps: int
     grid: tuple[int, ...]  # blocks along each axis
-    warps: int
+    overlaps: bool  # For unaligned rows: the last of each `summing` threads repeats the vector of the next.
+
+    @property
+    def height(self) -> int:
+        return self.steps * THREADS // self.across
+
+    @property
+    def summing(self) -> int:
+        """How many threads add up their part of a row."""
+        return min(self.across, WARP)
+
+    @property
+    def shares(self) -> tuple[int, ...]:
+        """How many shares a sum along each axis is stored in."""
+        *outer, rows, columns = self.grid
+        return *outer, rows, columns * self.across // self.summing
 
 
 def lay_out(fusion: Fusion, function: ScalarFunction) -> tuple[Layout, Tiling]:
     ports = (*fusion.operands, *fusion.results)
     layout = _merge_axes(fusion.shape, ports)
     streams = [port for port, pattern in zip(ports, layout.patterns, strict=True) if all(pattern[-2:])]
-    many = sum(port.parts for port in streams) >= _MANY_ARRAYS
     itemsize = max((port.dtype.itemsize for port in streams), default=4)
     can_fold = all(port.parts == 1 for port in ports)
-    aligned = can_fold or layout.shape[-1] * itemsize % VECTOR_BYTES == 0
-    have_rows = [pattern[-2] for pattern in layout.patterns[len(fusion.operands) :]]
-    tuning = _tuning(function, have_rows, many=many, aligned=aligned, narrow=itemsize < 4)
-    lanes = max(1, tuning.vector_bytes // itemsize)
+    sums_rows = not all(pattern[-2] for pattern in layout.patterns[len(fusion.operands) :])
+    is_aligned = can_fold or layout.shape[-1] * itemsize % VECTOR_BYTES == 0
+    tuning = _tuning(function, sum(port.parts for port in streams), sums_rows=sums_rows, is_aligned=is_aligned)
+    length = max(1, tuning.vector_bytes // itemsize)
+    if length * min(port.dtype.itemsize for port in ports) < SHORTEST_BYTES:
+        length = 1
     if can_fold:
-        layout = _fold_rows(layout, _SECTOR_BYTES // itemsize, tuning.widest * lanes)
+        layout = _fold_rows(layout, _SECTOR_BYTES // itemsize, length)
 
     *outer, rows, columns = layout.shape
-    width = tile_width(columns, 4 * lanes, tuning.widest * lanes)
-    height = min(tuning.vectors * lanes // width, power_of_two_from(rows))
-    column_tiles, steps = ceil_div(columns, width), 1
-    if tuning.fewest_blocks:
-        affordable = max(_FEWEST_SUMMED_ROWS, math.prod(outer) * rows * column_tiles // tuning.fewest_blocks)
-        steps = ceil_div(min(rows, affordable, _SUMMED_BYTES // itemsize), height)
-    grid = (*outer, ceil_div(rows, height * steps), column_tiles)
-    return layout, Tiling(height, width, lanes, steps, grid, warps_for(height * width // lanes, tuning.warps))
+    overlaps = layout.fold == 1 and columns % length != 0
+    if overlaps and columns < 4 * length:
+        length, overlaps = 1, False
+    across = min(tuning.widest, _threads_across(ceil_div(columns, length), overlaps))
+    column_tiles, rows_at_once = ceil_div(columns, _vectors_of(across, overlaps) * length), THREADS // across
+    steps = min(tuning.steps, ceil_div(rows, rows_at_once))
+    row_blocks = ceil_div(rows, steps * rows_at_once)
+    if sums_rows:
+        filling = card().cores * tuning.on_a_core // (math.prod(outer) * column_tiles)
+        row_blocks = max(1, min(row_blocks, filling, rows // max(_FEWEST_SUMMED_ROWS, rows_at_once)))
+    return layout, Tiling(length, across, steps, (*outer, row_blocks, column_tiles), overlaps)
 
 
-def _tuning(function: ScalarFunction, have_rows: list[bool], *, many: bool, aligned: bool, narrow: bool) -> Tuning:
-    """``have_rows`` says of each result that it is not summed over the rows."""
-    if all(have_rows):
-        if many:
-            return _STREAMING_MANY if aligned else _UNALIGNED_MANY
-        return _STREAMING
-    if many:
+def _tuning(function: ScalarFunction, arrays: int, *, sums_rows: bool, is_aligned: bool) -> Tuning:
+    if not sums_rows:
+        return _STREAMING if arrays <= 2 else _STREAMING_MANY
+    if not is_aligned:
+        return _SUMMING_UNALIGNED
+    if arrays >= _MANY_ARRAYS:
         return _SUMMING_MANY
-    if not any(have_rows):
-        return _ONLY_SUMMING_NARROW if narrow else _ONLY_SUMMING
-    if narrow and any(x.primitive.name in _SINES for x in equations(function.jaxpr)):
-        return _SUMMING_SINES
-    return _SUMMING
+    return _SUMMING_SINES if any(x.primitive.name in SINES for x in equations(function.jaxpr)) else _SUMMING
+
+
+def _vectors_of(threads: int, overlaps: bool) -> int:
+    return threads - ceil_div(threads, WARP) * overlaps
+
+
+def _threads_across(vectors: int, overlaps: bool = False) -> int:
+    """The largest power of two whose tiles cover a row with little to spare."""
+    threads, fewest = min(THREADS, power_of_two_from(vectors + overlaps)), WARP if overlaps else 4
+    while threads > fewest and ceil_div(vectors, _vectors_of(threads, overlaps)) * threads > _LARGEST_WASTE * vectors:
+        threads //= 2
+    return threads
 
 
 def _merge_axes(shape: tuple[int, ...], ports: tuple[Port, ...]) -> Layout:
@@ -117,11 +140,11 @@ def _merge_axes(shape: tuple[int, ...], ports: tuple[Port, ...]) -> Layout:
     return Layout((*[1] * spare, *sizes), tuple(zip(*[(True,) * len(ports)] * spare, *varying, strict=True)))
 
 
-def _fold_rows(layout: Layout, alignment: int, widest: int) -> Layout:
+def _fold_rows(layout: Layout, alignment: int, length: int) -> Layout:
     """Lay rows end to end until they are aligned and fill the widest tiles."""
     if len(layout.shape) > 2 or (True, False) in layout.patterns:
         return layout
     (rows, columns), fold = layout.shape, 1
-    while fold * columns % alignment or (fold < rows and tile_width(fold * columns, 1, widest) < widest):
+    while fold * columns % alignment or (fold < rows and _threads_across(ceil_div(fold * columns, length)) < THREADS):
         fold *= 2
     return Layout((ceil_div(rows, fold), fold * columns), layout.patterns, fold, rows * columns if fold > 1 else 0)

@@ -11,7 +11,7 @@ from jax import lax
 
 from apitensor._formula.scalar_function import ScalarFunction
 from apitensor.pallas.arithmetic import Index, ceil_div, div_rem, round_up
-from apitensor.pallas.mosaic.maths import evaluate
+from apitensor.pallas.mosaic.maths import convert, evaluate
 from apitensor.pallas.mosaic.memory import Buffer
 from apitensor.pallas.mosaic.product import product
 from apitensor.pallas.mosaic.registers import full
@@ -51,13 +51,13 @@ def projection_rows(pair: Pair, first: Index, channels: int) -> Rows:
 
 def as_operands(captured: Sequence[jax.Array]) -> list[jax.Array]:
     """Scalars, as `activator` reads them."""
-    return [x[None].astype(jnp.int32 if x.dtype == jnp.bool_ else x.dtype) for x in captured]
+    return [x[None] for x in captured]
 
 
 def activator(activation: ScalarFunction | None, captured: Sequence[Buffer]) -> Callable[[jax.Array], jax.Array]:
     scalars = [x.load(0) for x in captured]
     return lambda scores: (
-        scores if activation is None else evaluate(activation, *scalars, scores)[0].astype(jnp.float32)
+        scores if activation is None else convert(evaluate(activation, *scalars, scores)[0], jnp.float32)
     )
 
 

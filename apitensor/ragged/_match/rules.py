@@ -90,7 +90,7 @@ def _match_kernel(
     from apitensor.pallas.mosaic import maths
     from apitensor.pallas.ragged import match as kernel
 
-    if activation is not None and not maths.can_evaluate(activation):
+    if activation is not None and maths.why_not_in_kernel(activation):
         scores = _match_kernel(x, w, y, *offsets, activation=None, result=unrounded(result), **params)
         return activate(activation, scores, offsets, params["shape"]).astype(result.dtype)
     if kernel.projects_well(x, w, params["shape"], pairs=len(offsets[0]) - 1):

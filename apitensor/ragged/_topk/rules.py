@@ -31,7 +31,7 @@ def _unsupported(
 
     if shape.ranks(ks) > MOST_RANKS_IN_KERNEL:
         return f"the kernel takes k up to {MOST_RANKS_IN_KERNEL}, not {ks[-1]}"
-    if activation is not None and not maths.can_evaluate(activation):
+    if activation is not None and maths.why_not_in_kernel(activation):
         return f"the kernel cannot lower the activation {activation.name}"
     return why_no_product_kernel(*operands, precision=precision)
 

@@ -1,19 +1,14 @@
 """A fast float32 sine and cosine, good to a relative 1e-6 for every argument.
 
-Both are ``±sin(rest)``, where the rest lies within a quarter turn of 0. Finding it for a huge argument takes long, and
-Triton cannot branch on one thread's values, so this is PTX with one branch for every few elements.
+Both are ``±sin(rest)``, where the rest lies within a quarter turn of 0. Finding it for a huge argument takes long, so
+this is PTX with one branch for every few elements.
 """
 
 import math
 import struct
 
-import jax
-
-from apitensor.pallas.triton.instructions import assemble
-
 PHASES = {"sin": 0.0, "cos": 0.5}  # in half turns
 
-_ELEMENTS = 4
 _LARGEST_USUAL = 2.0**15
 # Their sum is π to 70 bits. All are positive, which keeps the sign of a zero.
 _PI_PARTS = tuple(map(float.fromhex, ("0x1.921fb4p1", "0x1.4442dp-23", "0x1.846988p-47")))
@@ -54,13 +49,15 @@ def _reduce_usual(i: int, phase: float) -> list[str]:
 
 def _reduce_huge(i: int, phase: float) -> list[str]:
     """Corrects both if the argument is huge, by adding up the fractions of a turn that the parts of 1 / 2π give."""
-    lines = [f"cvt.f64.f32 wide, x{i}", f"mov.f64 halves, {_f64(phase)}"]
+    # With a branch for each, the assembler does not interleave them, which would take twice the registers.
+    lines = [f"setp.gt.f32 huge, size{i}, {_f32(_LARGEST_USUAL)}", f"@!huge bra usual{i}"]
+    lines += [f"cvt.f64.f32 wide, x{i}", f"mov.f64 halves, {_f64(phase)}"]
     for part in _TURN_PARTS:
         lines += [f"mul.rn.f64 turns, wide, {_f64(part)}", "cvt.rni.f64.f64 whole, turns"]
         lines += ["sub.rn.f64 turns, turns, whole", f"fma.rn.f64 halves, turns, {_f64(2)}, halves"]
     lines += ["cvt.rni.f64.f64 whole, halves", "sub.rn.f64 halves, halves, whole"]
-    lines += [f"mul.rn.f64 halves, halves, {_f64(math.pi)}", f"setp.gt.f32 huge, size{i}, {_f32(_LARGEST_USUAL)}"]
-    return [*lines, f"@huge cvt.rn.f32.f64 rest{i}, halves", f"@huge cvt.rni.s32.f64 count{i}, whole"]
+    lines += [f"mul.rn.f64 halves, halves, {_f64(math.pi)}", f"cvt.rn.f32.f64 rest{i}, halves"]
+    return [*lines, f"cvt.rni.s32.f64 count{i}, whole", f"usual{i}: mov.b32 t, t"]
 
 
 def _sine_of_rest(i: int) -> list[str]:
@@ -73,16 +70,15 @@ def _sine_of_rest(i: int) -> list[str]:
     ]
 
 
-def sine(x: jax.Array, phase: float) -> jax.Array:
-    """``sin(x + phase * π)``, for one of `PHASES`. The interpreter cannot run it."""
-    each = range(_ELEMENTS)
-    lines = [f".reg .b32 t, square, {', '.join(f'{name}<{_ELEMENTS}>' for name in ('x', 'size', 'count', 'rest'))}"]
+def sines(count: int, phase: float) -> str:
+    """``sin(x + phase * π)`` for one of `PHASES`, with ``count`` results and then as many operands."""
+    each = range(count)
+    lines = [f".reg .b32 t, square, {', '.join(f'{name}<{count}>' for name in ('x', 'size', 'count', 'rest'))}"]
     lines += [".reg .f64 wide, turns, whole, halves", ".reg .pred huge"]
     for i in each:
-        lines += [f"mov.b32 x{i}, ${_ELEMENTS + i}", f"abs.f32 size{i}, x{i}", *_reduce_usual(i, phase)]
+        lines += [f"mov.b32 x{i}, ${count + i}", f"abs.f32 size{i}, x{i}", *_reduce_usual(i, phase)]
     lines += ["mov.b32 t, size0", *(f"max.f32 t, t, size{i}" for i in each[1:])]
     lines += [f"setp.gt.f32 huge, t, {_f32(_LARGEST_USUAL)}", "@!huge bra reduced"]
     lines += [line for i in each for line in _reduce_huge(i, phase)]
     ending = [line for i in each for line in _sine_of_rest(i)]
-    text = f"{{ {'; '.join(lines)}; reduced: {'; '.join(ending)}; }}"
-    return assemble(text, ["=f"] * _ELEMENTS + ["f"] * _ELEMENTS, [x], x.dtype, pack=_ELEMENTS)
+    return f"{{ {'; '.join(lines)}; reduced: {'; '.join(ending)}; }}"
