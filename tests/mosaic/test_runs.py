@@ -21,7 +21,7 @@ def test_a_run_moves_from_any_position_to_any_other(dtype, length):
         source, target, count = (numbers.load(i) for i in range(3))
         at = (lanes(256) - (lanes(256) >> 5)) * length  # The last thread of a warp repeats the first of the next.
         values = start_load(x, source + at, length, mask=None, part=(0, jnp.clip(count - at, 0, length)), shift=None)()
-        store_unaligned(out, target + at, values, count - at, mask=lanes(256) & 31 < 31, starts=at == 0)
+        store_unaligned(out, target + at, values, mask=lanes(256) & 31 < 31, ends=(at == 0, count - at))
 
     rng, size = np.random.default_rng(0), 200 * length + 1
     x, before = rng.integers(0, 2 if dtype == "bool" else 120, (2, size)).astype(jnp.dtype(dtype))

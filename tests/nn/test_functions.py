@@ -139,9 +139,10 @@ def _packed(activation):
             lambda g, c, b: lstm(g + b, c),
             [(130, 2400), (130, 600), (2400,)],
         ),
+        (lambda x, b: nn.swiglu(x, bias=b), _packed(silu), [(5, 2 * 1531), (2 * 1531,)]),
         (nn.dmse, np.subtract, [(4, 3), (3,)]),
     ],
-    ids=["swiglu", "packed", "narrowest", "bias of gate", "bias of both", "lstm", "lstm with bias", "dmse"],
+    ids=["swiglu", "packed", "narrowest", "bias of gate", "bias of both", "lstm", "lstm with bias", "odd", "dmse"],
 )
 def test_gates(path, function, reference, shapes):
     check_value_and_gradient(function, reference, *shapes)

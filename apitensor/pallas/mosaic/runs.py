@@ -41,18 +41,26 @@ def _shifted(first: jax.Array, second: jax.Array, shift: Index) -> jax.Array:
 
 
 def start_load(
-    source: Buffer, at: jax.Array, length: int, *, mask: jax.Array | None, part: Part, shift: int | None
+    source: Buffer,
+    at: jax.Array,
+    length: int,
+    *,
+    mask: jax.Array | None,
+    part: Part,
+    shift: int | None,
+    may_end: bool = True,
 ) -> Callable[[], jax.Array]:
     """Start to load ``length`` elements from each position. The function gives them, and anything outside the ``part``.
 
-    ``shift`` is the positions modulo the length, if that is known. Starting several loads first lets them overlap.
+    ``shift`` is the positions modulo the length, if that is known. Without ``may_end``, a vector's worth of
+    the array follows each run. Starting several loads first lets them overlap.
     """
     low, high = part or (0, length)
     shift = 0 if length == 1 else shift
     first, offset = (at & -length, (at & (length - 1)).astype(jnp.int32)) if shift is None else (at - shift, shift)
     mask = all_of(mask, None if part is None else jnp.asarray(low < high))
 
-    whole = len(source) & -length  # the elements that whole vectors hold
+    whole = len(source) & -length if may_end else len(source)  # the elements that whole vectors hold
 
     def load(at: jax.Array, is_needed: jax.Array | None) -> jax.Array:
         return source.load(at, mask=all_of(mask, is_needed, at < whole if whole < len(source) else None), length=length)
@@ -72,15 +80,18 @@ def start_load(
 
 
 def store_unaligned(
-    out: Buffer, at: jax.Array, values: jax.Array, remaining: jax.Array, *, mask: jax.Array, starts: jax.Array
+    out: Buffer, at: jax.Array, values: jax.Array, *, mask: jax.Array, ends: tuple[jax.Array, jax.Array] | None
 ) -> None:
-    """Store lanes of a run, which goes on for ``remaining`` elements from each position, and ``starts`` at some.
+    """Store lanes of a run. ``ends``, if any are near, is whether it starts at each position, and what remains.
 
     A thread stores the aligned vector that begins in its own, so the next thread of its warp must hold what follows.
     One that serves only for that is masked off.
     """
     length = values.shape[2]
-    head, remaining = (-at & (length - 1)).astype(jnp.int32), jnp.clip(remaining, 0, 2 * length).astype(jnp.int32)
+    head, part = (-at & (length - 1)).astype(jnp.int32), None
+    if ends is not None:
+        remaining = jnp.clip(ends[1], 0, 2 * length).astype(jnp.int32)
+        out.store(at, value=values, mask=mask & ends[0], length=length, part=(0, jnp.minimum(head, remaining)))
+        part = (0, remaining - head)
     vectors = _shifted(values, from_thread(values, "down", 1), head)
-    out.store(at + head.astype(at.dtype), value=vectors, mask=mask, length=length, part=(0, remaining - head))
-    out.store(at, value=values, mask=mask & starts, length=length, part=(0, jnp.minimum(head, remaining)))
+    out.store(at + head.astype(at.dtype), value=vectors, mask=mask, length=length, part=part)

@@ -47,9 +47,18 @@ def apply(*operands: jax.Array, function: ScalarFunction, fusion: Fusion) -> lis
     scratch = {dtype: Shared((THREADS, tiling.length), dtype) for dtype in summed}
 
     def kernel(block: jax.Array, inputs: Sequence[Buffer], *rest: Any) -> None:
-        _Block(fusion, layout, tiling, function, block.astype(int64 if wide else int32), inputs, rest[:-1]).run(
-            rest[-1]
-        )
+        *outputs, scratch = rest
+        position = unravel(block.astype(int64 if wide else int32), tiling.grid)
+
+        def run(is_interior: bool) -> None:
+            _Block(fusion, layout, tiling, position, inputs, outputs, is_interior).run(function, scratch)
+
+        # Minding the ends of unaligned rows takes as many instructions as all else, so only the tiles there do it.
+        last_interior = (layout.shape[-1] - 2 * tiling.length) // tiling.width - 1
+        if tiling.overlaps and last_interior > 0:
+            lax.cond((position[-1] > 0) & (position[-1] <= last_interior), lambda: run(True), lambda: run(False))
+        else:
+            run(False)
 
     with jax.enable_x64(jax.enable_x64.value or wide):
         partials = launch(fusion.name, kernel, [inputs], outputs, blocks=math.prod(tiling.grid), scratch=[scratch])
@@ -106,12 +115,12 @@ class _Block:
         fusion: Fusion,
         layout: Layout,
         tiling: Tiling,
-        function: ScalarFunction,
-        number: jax.Array,
+        position: Sequence[jax.Array],
         operands: Sequence[Buffer],
         results: Sequence[Buffer],
+        is_interior: bool,
     ) -> None:
-        self.layout, self.tiling, self.function, self.position = layout, tiling, function, unravel(number, tiling.grid)
+        self.layout, self.tiling, self.position, self.is_interior = layout, tiling, position, is_interior
         self.sources = self._parts(operands, fusion.operands, layout.patterns[: len(operands)], are_results=False)
         self.targets = self._parts(results, fusion.results, layout.patterns[len(operands) :], are_results=True)
         self.has_ends = tiling.overlaps or layout.size % tiling.length != 0  # within a vector
@@ -144,6 +153,8 @@ class _Block:
     def _extent(self, place: _Place) -> dict[str, Any]:
         """The mask and the part of vectors at this place."""
         tiling, layout = self.tiling, self.layout
+        if self.is_interior:
+            return {"mask": place.row_exists, "part": None}
         if self.has_ends:
             return {"mask": place.row_exists, "part": (0, jnp.clip(place.remaining, 0, tiling.length).astype(int32))}
         may_be_empty = layout.shape[-1] % (tiling.across * tiling.length) or layout.size % layout.shape[-1]
@@ -152,8 +163,8 @@ class _Block:
     def _start_load(self, part: _Part, place: _Place) -> Callable[[], jax.Array]:
         at = part.start + (place.row * part.row_stride if part.has_rows else 0)
         if part.has_columns:
-            shift = None if self.tiling.overlaps else 0
-            return start_load(part.buffer, at + place.column, self.tiling.length, shift=shift, **self._extent(place))
+            known: dict[str, Any] = {"shift": None if self.tiling.overlaps else 0, "may_end": not self.is_interior}
+            return start_load(part.buffer, at + place.column, self.tiling.length, **known, **self._extent(place))
         value = part.buffer.load(at, mask=place.row_exists if part.has_rows else None)
         return lambda: value
 
@@ -167,9 +178,8 @@ class _Block:
             part.buffer.store(at, value=sum_of_neighbours(value, tiling.summing), mask=mask)
         elif tiling.overlaps:
             is_own &= True if place.row_exists is None else place.row_exists
-            store_unaligned(
-                part.buffer, at + place.column, value, place.remaining, mask=is_own, starts=place.column == 0
-            )
+            ends = None if self.is_interior else (place.column == 0, place.remaining)
+            store_unaligned(part.buffer, at + place.column, value, mask=is_own, ends=ends)
         else:
             part.buffer.store(at + place.column, value=value, length=tiling.length, **self._extent(place))
 
@@ -181,7 +191,7 @@ class _Block:
         )
         return value if inside is None else on_each(_kept, value, inside)
 
-    def run(self, scratch: Mapping[str, Buffer]) -> None:
+    def run(self, function: ScalarFunction, scratch: Mapping[str, Buffer]) -> None:
         """``scratch`` has an array for each dtype that is summed over the rows."""
         tiling, row_blocks = self.tiling, self.tiling.grid[-2]
         shape = (tiling.steps, THREADS, tiling.length)
@@ -194,9 +204,7 @@ class _Block:
             place = self._place((tile * row_blocks + self.position[-2]) * tiling.height, tiling.height)
             loading = [load or self._start_load(part, place) for load, part in zip(kept, self.sources, strict=True)]
             loaded = (finish_load() for finish_load in loading)
-            values = evaluate(
-                self.function, *(repeated(x, tiling.length, tiling.steps) if x.ndim else x for x in loaded)
-            )
+            values = evaluate(function, *(repeated(x, tiling.length, tiling.steps) if x.ndim else x for x in loaded))
             return [finish(*x, place) for x in zip(self.targets, values, sums, strict=True)]
 
         def finish(part: _Part, value: jax.Array, total: Any, place: _Place) -> Any:

@@ -15,17 +15,18 @@ from apitensor.pallas.nn.fusion import SINES, Fusion, Port
 class Tuning(NamedTuple):
     steps: int  # vectors of each array that a thread has in flight
     on_a_core: int = 0  # blocks, where each could sum many rows
-    vector_bytes: int = VECTOR_BYTES
+    length: int = VECTOR_BYTES  # the most elements in a vector
     widest: int = THREADS  # threads along a row
 
 
-# Tuned on an H100, on the benchmark's workloads. With many arrays, as in an LSTM, registers run short.
-_STREAMING, _STREAMING_MANY = Tuning(2), Tuning(1)
+# Tuned on an H100 and an H200, on the benchmark's workloads. With many arrays, as in an LSTM, registers run short.
+_STREAMING, _STREAMING_MANY, _STREAMING_UNALIGNED = Tuning(2), Tuning(1), Tuning(1, length=4)
 # Narrow tiles make more blocks than run at once for the same partial sums, which evens out the multiprocessors' loads.
-_SUMMING = Tuning(4, on_a_core=32, widest=WARP)
-_SUMMING_MANY = _SUMMING._replace(steps=1, vector_bytes=8)
-_SUMMING_UNALIGNED = _SUMMING._replace(steps=1, vector_bytes=8)
-_SUMMING_SINES = _SUMMING._replace(steps=1)  # A sine needs many registers, for the sake of huge arguments.
+_SUMMING = Tuning(4, on_a_core=16, widest=WARP)
+_SUMMING_MANY = Tuning(1, on_a_core=4, length=4, widest=WARP)
+_SUMMING_UNALIGNED = Tuning(1, on_a_core=12, length=4, widest=WARP)
+# By the size of an element. A sine needs many registers, for the sake of huge arguments.
+_SUMMING_SINES = {2: Tuning(2, on_a_core=16, widest=WARP), 4: Tuning(1, on_a_core=64, widest=WARP)}
 _MANY_ARRAYS = 6
 _FEWEST_SUMMED_ROWS = 16  # by a block, or its share of the sums would add much to the traffic
 _LARGEST_WASTE = 1.13  # the width that a row's tiles cover, over the row's own
@@ -60,6 +61,10 @@ class Tiling(NamedTuple):
         return self.steps * THREADS // self.across
 
     @property
+    def width(self) -> int:
+        return _vectors_of(self.across, self.overlaps) * self.length
+
+    @property
     def summing(self) -> int:
         """How many threads add up their part of a row."""
         return min(self.across, WARP)
@@ -79,8 +84,10 @@ def lay_out(fusion: Fusion, function: ScalarFunction) -> tuple[Layout, Tiling]:
     can_fold = all(port.parts == 1 for port in ports)
     sums_rows = not all(pattern[-2] for pattern in layout.patterns[len(fusion.operands) :])
     is_aligned = can_fold or layout.shape[-1] * itemsize % VECTOR_BYTES == 0
-    tuning = _tuning(function, sum(port.parts for port in streams), sums_rows=sums_rows, is_aligned=is_aligned)
-    length = max(1, tuning.vector_bytes // itemsize)
+    tuning = _tuning(
+        function, sum(port.parts for port in streams), itemsize, sums_rows=sums_rows, is_aligned=is_aligned
+    )
+    length = min(tuning.length, VECTOR_BYTES // itemsize)
     if length * min(port.dtype.itemsize for port in ports) < SHORTEST_BYTES:
         length = 1
     if can_fold:
@@ -100,14 +107,15 @@ def lay_out(fusion: Fusion, function: ScalarFunction) -> tuple[Layout, Tiling]:
     return layout, Tiling(length, across, steps, (*outer, row_blocks, column_tiles), overlaps)
 
 
-def _tuning(function: ScalarFunction, arrays: int, *, sums_rows: bool, is_aligned: bool) -> Tuning:
+def _tuning(function: ScalarFunction, arrays: int, itemsize: int, *, sums_rows: bool, is_aligned: bool) -> Tuning:
+    if not is_aligned:
+        return _SUMMING_UNALIGNED if sums_rows else _STREAMING_UNALIGNED
     if not sums_rows:
         return _STREAMING if arrays <= 2 else _STREAMING_MANY
-    if not is_aligned:
-        return _SUMMING_UNALIGNED
     if arrays >= _MANY_ARRAYS:
         return _SUMMING_MANY
-    return _SUMMING_SINES if any(x.primitive.name in SINES for x in equations(function.jaxpr)) else _SUMMING
+    has_sines = any(x.primitive.name in SINES for x in equations(function.jaxpr))
+    return _SUMMING_SINES[2 if itemsize <= 2 else 4] if has_sines else _SUMMING
 
 
 def _vectors_of(threads: int, overlaps: bool) -> int:
