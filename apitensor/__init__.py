@@ -2,7 +2,7 @@
 
 import typing as _typing
 
-from apitensor import fft, linalg
+from apitensor import _flax, fft, linalg  # noqa: F401 (`_flax` registers `Array`)
 from apitensor._array.array import Array
 from apitensor._array.autodiff import grad, value_and_grad
 from apitensor._array.missing_names import missing_from_namespace as _missing

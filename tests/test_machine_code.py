@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 import apitensor as xp
-from apitensor import nn, ragged, slices
+from apitensor import nn, optim, ragged, slices
 from tests.cards import compile_for
 
 
@@ -73,6 +73,23 @@ def test_nn(compile_kernels, dtype, rows):
     with jax.enable_x64(dtype.endswith("64")):
         shapes = ((rows, 4 * 515), dtype), ((rows, 515), dtype), ((4 * 515,), dtype)
         assert compile_kernels(jax.value_and_grad(loss, (0, 1, 2)), *shapes) == 10
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shapes", "options"),
+    [
+        ("float32", [(64, 64 + n % 3) for n in range(124)], {"mask": [True, False] * 62}),  # the most for one launch
+        ("bfloat16", [(2**31 + 5,), (3,)], {"skip_nonfinite": True}),
+        ("float16", [(4099,), (64, 128)], {"moment_bits": 8, "skip_nonfinite": True}),
+    ],
+)
+def test_optim(compile_kernels, dtype, shapes, options):
+    opt = optim.adamw(0.1, clip_norm=1.0, **options)
+
+    def step(*params):
+        return opt.step(list(params), list(params), opt.init(list(params)))
+
+    assert compile_kernels(step, *((shape, dtype) for shape in shapes)) == 2
 
 
 def test_maths(compile_kernels):

@@ -59,6 +59,7 @@ class Rules:
     batch: Callable[..., Any] | None = None
     axes: Callable[..., sharding.Axes] | None = None  # (*operand shapes) -> how it can be cut, besides along a vmap
     resized: Callable[..., dict[str, Any]] | None = None  # (a shard's size by label, *operand shapes) -> new parameters
+    spread: Callable[..., Any] | None = None  # Like `xla`; on automatic mesh axes it stands in for both paths.
     multiple_results: bool = False
     on_triton: bool = False  # The kernel is for that back end, and also gets `interpret`.
     counts_members: bool = False  # xla, kernel, unsupported and slower also get `members`, the product of the vmaps
@@ -107,7 +108,7 @@ class _Operation:
         whole = sharding.Axes(*([(None,) * x.ndim for x in side] for side in (members, results)))
         own = whole if rules.axes is None else rules.axes(*members, **params)
         levels = [f"vmap {depth}" for depth in range(len(mapped))]
-        axes = sharding.Axes(
+        axes = type(own)(
             [
                 (*(level for level, has in zip(levels, mapped, strict=True) if has[place] is not None), *labels)
                 for place, labels in enumerate(own.operands)
@@ -277,6 +278,8 @@ def _lower(
     sizes, members = _member_shapes(types, mapped)
     given = params | {"members": math.prod(sizes)} if rules.counts_members else params
     is_spread = _compat.automatic_devices(context) > 1
+    if is_spread and rules.spread is not None:
+        return _emit(_over_levels(functools.partial(rules.spread, **given), mapped), context, operands)
     spread = _compat.for_custom_partitioning(context, sharding.mesh_of(types)) if is_spread else None
     path = rules.xla
     if rules.kernel is not None and 0 not in sizes:

@@ -27,6 +27,10 @@ class Axes(NamedTuple):
     results: Sequence[Labels]
 
 
+class SeparateAxes(Axes):
+    """Those of many operations side by side: each is cut in its own way, and no result is a sum."""
+
+
 class _Cuts:
     """The mesh axes that cut each label: those of the first of the largest arrays that is sharded along it."""
 
@@ -34,11 +38,16 @@ class _Cuts:
         """``arrays`` describe the operands, and then perhaps the results."""
         self.axes, self.sizes = axes, {}
         self.mesh_axes: dict[Hashable, MeshAxes] = {}
+        neighbours: dict[Hashable, set[Hashable]] = {}
+        for labels in (*axes.operands, *axes.results):
+            for label in labels:
+                neighbours.setdefault(label, set()).update(set(labels) - {None})
         labelled = zip([*axes.operands, *axes.results], arrays, strict=False)
         for labels, x in sorted(labelled, key=lambda pair: -math.prod(pair[1].shape)):
-            for label, size, names in zip(labels, x.shape, _names_by_axis(x), strict=True):
+            for label, size, names in zip(labels, x.shape, names_by_axis(x), strict=True):
                 shards = math.prod(x.sharding.mesh.shape[name] for name in names)
-                is_free = label not in self.mesh_axes and set(names).isdisjoint(self._names(self.mesh_axes))
+                rivals = neighbours[label] if isinstance(axes, SeparateAxes) else self.mesh_axes
+                is_free = label not in self.mesh_axes and set(names).isdisjoint(self._names(rivals))
                 if label is not None and names and is_free and size % shards == 0:
                     self.mesh_axes[label], self.sizes[label] = names, size // shards
 
@@ -50,13 +59,14 @@ class _Cuts:
 
     def run(self, on_shard: OnShard, dtypes: Sequence[Any], *operands: jax.Array) -> list[jax.Array]:
         results = zip(on_shard(self.sizes, *operands), self.axes.results, dtypes, strict=True)
+        summed = () if isinstance(self.axes, SeparateAxes) else self.mesh_axes
         return [
-            lax.psum(x, self._names(label for label in self.mesh_axes if label not in labels)).astype(dtype)
+            lax.psum(x, self._names(label for label in summed if label not in labels)).astype(dtype)
             for x, labels, dtype in results
         ]
 
 
-def _names_by_axis(x: Any) -> Iterator[MeshAxes]:
+def names_by_axis(x: Any) -> Iterator[MeshAxes]:
     for entry in (*x.sharding.spec, *[None] * (len(x.shape) - len(x.sharding.spec))):
         yield () if entry is None else entry if isinstance(entry, tuple) else (entry,)
 
@@ -114,7 +124,7 @@ def over_explicit_axes(
     types = [jax.typeof(x) for x in operands]
     cuts, mesh = _Cuts(axes, types), mesh_of(types)
     for x, labels in zip(types, axes.operands, strict=True):
-        for axis, (label, names) in enumerate(zip(labels, _names_by_axis(x), strict=True)):
+        for axis, (label, names) in enumerate(zip(labels, names_by_axis(x), strict=True)):
             if names != cuts.mesh_axes.get(label) and any(mesh.shape[name] > 1 for name in names):
                 need = "whole" if label is None else "sharded as in its other operands"
                 raise ValueError(

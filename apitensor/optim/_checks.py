@@ -1,112 +1,107 @@
-"""Checks of hyperparameters, and of trees against the state that was made for them."""
+"""Checks of the trees that a step is given, against each other."""
 
-import math
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.core import Tracer
 
 from apitensor._array.boundary import unwrap
-from apitensor.optim._layout import TRAINABLE, Layout
+from apitensor.optim._moments import Moments
 from apitensor.optim._packed import is_packed
-from apitensor.optim._trees import as_array, flatten, is_leaf, paths
-
-_FLOATS = "float16, bfloat16, float32 or float64"
-
-
-def as_scalar(function: str, argument: str, value: Any) -> Any:
-    """One real number: a `jax.Array` as it is, so that nothing waits for the device, and any other as a float."""
-    value = unwrap(value)
-    is_array = isinstance(value, jax.Array | np.ndarray | np.generic)
-    if is_array and value.shape:
-        raise ValueError(f"{function}: {argument} has shape {value.shape}; it must be one number")
-    dtype = value.dtype if is_array else type(value)
-    if not (is_array or isinstance(value, int | float)) or not (
-        jnp.issubdtype(dtype, jnp.floating) or jnp.issubdtype(dtype, jnp.integer)
-    ):
-        raise TypeError(f"{function}: {argument} is {value!r}; it must be a real number")
-    return value if isinstance(value, jax.Array) else float(value)
+from apitensor.optim._state import RESIDUAL, State, trees_of
+from apitensor.optim._step import Leaf
+from apitensor.optim._trees import FLOATS, TRAINABLE, as_array, flatten, is_leaf, paths
 
 
-def as_number(function: str, argument: str, value: Any, most: float | None = None) -> Any:
-    """A float from 0 to ``most`` (by default, any finite one), or a traced scalar, which cannot be checked."""
-    value = as_scalar(function, argument, value)
-    if isinstance(value, Tracer):
-        return value
-    value = float(value)
-    if not (0 <= value < math.inf if most is None else 0 <= value <= most):
-        allowed = "finite and at least 0" if most is None else f"from 0 to {most}"
-        raise ValueError(f"{function}: {argument} is {value}; it must be {allowed}")
-    return value
+class Flat(NamedTuple):
+    """The trees of a call as lists of their leaves, which are as they were given."""
+
+    structure: Any
+    grads: list[Any]
+    params: list[Any] | None
+    kept: dict[str, list[Any]]  # by the field of the state
 
 
-def as_flag(function: str, argument: str, value: Any) -> bool:
-    if not isinstance(value, bool | np.bool_):
-        raise TypeError(f"{function}: {argument} is {value!r}; it must be True or False")
-    return bool(value)
+def parameter_array(function: str, structure: Any, index: int, leaf: Any) -> Any:
+    x = None if leaf is None else as_array(function, "params", structure, index, leaf)
+    if x is not None and x.dtype not in TRAINABLE and jnp.issubdtype(x.dtype, jnp.inexact):
+        raise TypeError(
+            f"{function}: params{paths(structure)[index]} has dtype {x.dtype}; it must be {FLOATS}, "
+            "or an integer or boolean dtype to pass through"
+        )
+    return x
 
 
-def as_moment_dtype(function: str, argument: str, value: Any) -> jnp.dtype:
-    try:
-        dtype = jnp.dtype(value)
-    except TypeError:
-        dtype = None
-    if dtype not in TRAINABLE:
-        raise TypeError(f"{function}: {argument} is {value!r}; it must be None, {_FLOATS}")
-    if dtype == jnp.float64 and not jax.enable_x64.value:
-        raise TypeError(f"{function}: {argument} is float64, which needs jax_enable_x64; turn that on or use float32")
-    return jnp.dtype(dtype)
+def check_state(function: str, state: Any, moments: Moments) -> None:
+    if not isinstance(state, State):
+        raise TypeError(f"{function}: state is of type {type(state).__name__}; it must be what init or a step gave")
+    for name in ("count", "skipped"):
+        if (shape := jnp.shape(unwrap(getattr(state, name)))) != ():
+            raise ValueError(f"{function}: state.{name} has shape {shape}; it must be one number, or use vmap")
+    if (given := tuple(trees_of(state))) not in (allowed := moments.possible_fields()):
+        raise ValueError(f"{function}: state holds {', '.join(given)}; this optimiser needs {', '.join(allowed[0])}")
 
 
-def parameter_arrays(function: str, leaves: list[Any], structure: Any) -> list[Any]:
-    arrays = [None if x is None else as_array(function, "params", structure, i, x) for i, x in enumerate(leaves)]
-    for i, x in enumerate(arrays):
-        if x is not None and x.dtype not in TRAINABLE and jnp.issubdtype(x.dtype, jnp.inexact):
-            raise TypeError(
-                f"{function}: params{paths(structure)[i]} has dtype {x.dtype}; it must be {_FLOATS}, "
-                "or an integer or boolean dtype to pass through"
-            )
-    return arrays
+def flatten_alike(function: str, grads: Any, params: Any, state: State) -> Flat:
+    trees = {f"state.{name}": tree for name, tree in trees_of(state).items() if name != RESIDUAL or tree is not None}
+    trees |= {"grads": grads} if params is None else {"params": params, "grads": grads}
+    leaves, expected = {}, None
+    for argument, tree in trees.items():
+        leaves[argument], structure = flatten(tree)
+        expected = structure if expected is None else expected
+        if structure != expected:
+            raise ValueError(_other_structure(function, argument, structure, expected))
+    gradients, parameters = leaves.pop("grads"), leaves.pop("params", None)
+    return Flat(expected, gradients, parameters, {name.removeprefix("state."): x for name, x in leaves.items()})
 
 
-def check_params(function: str, params: Any, layout: Layout) -> tuple[list[Any], list[Any]]:
-    """The leaves as they were given, and as arrays."""
-    leaves, structure = flatten(params)
-    if structure != layout.structure:
-        raise ValueError(_other_structure(function, "params", structure, layout))
-    arrays = parameter_arrays(function, leaves, structure)
-    for i, (x, shape, dtype) in enumerate(zip(arrays, layout.shapes, layout.dtypes, strict=True)):
-        if getattr(x, "shape", None) != shape or (x is not None and x.dtype != dtype):
-            given = "None" if x is None else _describe(x.shape, x.dtype)
+def trained_leaves(function: str, flat: Flat, moments: Moments, *, as_update: bool) -> Iterator[tuple[int, Leaf]]:
+    """Each with its place in the tree. What stands for the gradient of an integer is ignored."""
+
+    def name(argument: str) -> str:
+        return argument + paths(flat.structure)[i]
+
+    for i, gradient in enumerate(flat.grads):
+        kept = {
+            field: as_array(function, f"state.{field}", flat.structure, i, leaves[i])
+            for field, leaves in flat.kept.items()
+            if leaves[i] is not None
+        }
+        like: Any
+        g: Any = None if gradient is None else as_array(function, "grads", flat.structure, i, gradient)
+        if flat.params is not None:
+            # An equinox model may come whole, with functions and numbers that were filtered out of the other trees.
+            is_filtered = as_update and g is None and not hasattr(flat.params[i], "dtype")
+            p = like = None if is_filtered else parameter_array(function, flat.structure, i, flat.params[i])
+        elif RESIDUAL in kept:
             raise ValueError(
-                f"{function}: params{paths(structure)[i]} is {given}; state was made for {_describe(shape, dtype)}"
+                f"{function}: params is None, but {name('params')} has 16 bits, so rounding would lose its small "
+                "updates; call update(updates, state, params)"
             )
-    return leaves, arrays
-
-
-def check_grads(function: str, grads: Any, layout: Layout) -> tuple[list[Any], list[Any]]:
-    """The leaves as they were given, and as arrays. What stands for the gradient of an integer is ignored."""
-    leaves, structure = flatten(grads)
-    if structure != layout.structure:
-        raise ValueError(_other_structure(function, "grads", structure, layout))
-    arrays: list[Any] = []
-    for i, (leaf, shape, dtype) in enumerate(zip(leaves, layout.shapes, layout.dtypes, strict=True)):
-        x = None if leaf is None else as_array(function, "grads", structure, i, leaf)
-        if getattr(x, "shape", None) != shape and (x is not None or dtype in TRAINABLE):
-            given = "None" if x is None else _describe(x.shape, x.dtype)
+        else:
+            p, like = None, moments.parameter_of(kept, g)
+        is_trained = like is not None and like.dtype in TRAINABLE
+        if not (moments.fit(kept, like) if is_trained else not kept):
+            wanted = moments.types(like, moments.is_narrow(kept)) if is_trained else {}
             raise ValueError(
-                f"{function}: grads{paths(structure)[i]} is {given}; its parameter is {_describe(shape, dtype)}"
+                f"{function}: {name('params')} is {_describe(like)}, so this optimiser needs {_listed(wanted)} for it; "
+                f"state holds {_listed(kept)}"
             )
-        if x is not None and dtype in TRAINABLE and x.dtype not in TRAINABLE:
-            raise TypeError(f"{function}: grads{paths(structure)[i]} has dtype {x.dtype}; it must be {_FLOATS}")
-        arrays.append(x)
-    return leaves, arrays
+        if getattr(g, "shape", None) != getattr(like, "shape", None) and (g is not None or is_trained):
+            raise ValueError(f"{function}: {name('grads')} is {_describe(g)}; its parameter is {_describe(like)}")
+        if is_trained and g.dtype not in TRAINABLE:
+            raise TypeError(f"{function}: {name('grads')} has dtype {g.dtype}; it must be {FLOATS}")
+        if is_trained:
+            yield i, Leaf(g, p, kept, like.dtype)
 
 
-def _describe(shape: tuple[int, ...] | None, dtype: Any) -> str:
-    return "None" if shape is None else f"{dtype} of shape {shape}"
+def _describe(x: Any) -> str:
+    return "None" if x is None else f"{x.dtype} of shape {x.shape}"
+
+
+def _listed(arrays: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name} {x.dtype}{list(x.shape)}" for name, x in arrays.items()) or "nothing"
 
 
 def _unpacked_shapes(structure: Any) -> dict[str, Any]:
@@ -123,8 +118,8 @@ def _unpacked_shapes(structure: Any) -> dict[str, Any]:
     return found
 
 
-def _other_structure(function: str, argument: str, structure: Any, layout: Layout) -> str:
-    given, wanted = _unpacked_shapes(structure), _unpacked_shapes(layout.structure)
+def _other_structure(function: str, argument: str, structure: Any, expected: Any) -> str:
+    given, wanted = _unpacked_shapes(structure), _unpacked_shapes(expected)
     problems = [
         *(f"{argument}{path} is missing" for path in wanted if path not in given),
         *(f"{argument}{path} is one leaf too many" for path in given if path not in wanted),

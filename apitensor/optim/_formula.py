@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -10,16 +11,11 @@ import numpy as np
 from jax import lax
 
 from apitensor._array.dtypes import working_dtype
-from apitensor.optim._rules import Rule
+from apitensor.optim import _narrow
+from apitensor.optim._rules import Rule, Values
+from apitensor.optim._state import RESIDUAL, scales_name, tree_names
 
-# What rounding to 16 bits has left out of a parameter so far. It goes into the next step, so nothing is lost.
-RESIDUAL = "residual"
 _HUGE = 2.0**64
-
-
-def moment_names(rule: Rule, dtype: jnp.dtype) -> tuple[str, ...]:
-    """What is kept for each element of a parameter of ``dtype``."""
-    return rule.moments + (RESIDUAL,) * (working_dtype(dtype) != dtype)
 
 
 def _shrunk(x: jax.Array, huge: jax.Array) -> jax.Array:
@@ -46,6 +42,19 @@ def _rounded(x: jax.Array, dtype: jnp.dtype) -> jax.Array:
 _rounded.defjvp(lambda dtype, operands, tangents: (_rounded(operands[0], dtype), tangents[0]))
 
 
+class Elements(Protocol):
+    """How XLA or a kernel holds the elements of a leaf. Only moments of 8 bits need their blocks."""
+
+    def each(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """An elementwise function of pytrees."""
+
+    def places(self) -> jax.Array:
+        """Of each element in its block."""
+
+    def largest(self, integers: jax.Array) -> jax.Array:
+        """Of each element's block, held as its scale is."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Formula:
     """A step for parameters of ``dtype``. It gives the new parameter or, with ``as_update``, what to add to it."""
@@ -55,42 +64,68 @@ class Formula:
     scalars: tuple[str, ...]
     maximize: bool
     as_update: bool
+    is_narrow: bool  # The moments have 8 bits.
 
     @property
-    def moments(self) -> tuple[str, ...]:
-        return moment_names(self.rule, self.dtype)
+    def kept(self) -> tuple[str, ...]:
+        """The names of what the state holds for a leaf."""
+        is_half = working_dtype(self.dtype) != self.dtype
+        return tree_names(self.rule.moments, with_residual=is_half, with_scales=self.is_narrow)
 
     def __call__(
         self,
+        elements: Elements,
         scalars: Sequence[jax.Array],
         decayed: jax.Array | bool,
         gradient: jax.Array,
         parameter: jax.Array | None,
-        moments: Sequence[jax.Array],
-    ) -> tuple[jax.Array, list[jax.Array]]:
+        kept: Sequence[jax.Array],
+    ) -> list[jax.Array]:
+        """The result, and then what is `kept`."""
+        c, old = dict(zip(self.scalars, scalars, strict=True)), dict(zip(self.kept, kept, strict=True))
+        if isinstance(decayed, bool):
+            c = {name: x for name, x in c.items() if decayed or name != "weight_decay"}
+        else:
+            c["decayed"] = decayed
+        result, new = elements.each(self._advance, c, gradient, parameter, old)
+        for name in self.rule.moments if self.is_narrow else ():
+            largest = elements.largest(elements.each(_narrow.magnitude, new[name]))
+            narrowed = functools.partial(_narrowed, name)
+            new[name], new[scales_name(name)] = elements.each(
+                narrowed, new[name], largest, c["phase"], elements.places()
+            )
+        new = new and elements.each(_unless_skipped, c.get("finite"), new, old)
+        return [result, *(new[name] for name in self.kept)]
+
+    def _advance(
+        self, c: Values, gradient: jax.Array, parameter: jax.Array | None, kept: Values
+    ) -> tuple[jax.Array, dict[str, jax.Array]]:
         working = working_dtype(self.dtype)
-        c = dict(zip(self.scalars, scalars, strict=True))
-        old = {name: moment.astype(working) for name, moment in zip(self.moments, moments, strict=True)}
         g = gradient.astype(working)
         if "clip_factor" in c:
             g = _shrunk(g, c["huge"] != 0) * c["clip_factor"]
-        descent, new = self.rule(c, -g if self.maximize else g, old)
+        g = -g if self.maximize else g
+        if self.is_narrow:
+            old = {name: _narrow.widen(name, kept[name], kept[scales_name(name)]) for name in self.rule.moments}
+            descent, new = self.rule.on_coarse_moments(c, g, {name: x.astype(working) for name, x in old.items()})
+        else:
+            descent, new = self.rule(c, g, {name: kept[name].astype(working) for name in self.rule.moments})
         result, unchanged = -descent, jnp.zeros_like(g)
         if parameter is not None:
-            p = parameter.astype(working)
-            if "weight_decay" in c and decayed is not False:
-                exact = p + old[RESIDUAL] if RESIDUAL in old else p
-                result = jnp.where(decayed, result - c["learning_rate"] * c["weight_decay"] * exact, result)
-            if RESIDUAL in old:
-                result, new[RESIDUAL] = self._in_16_bits(p, result + old[RESIDUAL])
+            p = exact = parameter.astype(working)
+            if RESIDUAL in kept:
+                # One that would move the parameter by itself was left by another, since the caller has set this one.
+                residual = jnp.where(_rounded(p + kept[RESIDUAL], self.dtype) == p, kept[RESIDUAL], 0)
+                exact = p + residual
+            if "weight_decay" in c:
+                shrunk = result - c["learning_rate"] * c["weight_decay"] * exact
+                result = jnp.where(c["decayed"], shrunk, result) if "decayed" in c else shrunk
+            if RESIDUAL in kept:
+                result, new[RESIDUAL] = self._in_16_bits(p, result + residual)
             elif not self.as_update:
                 result = p + result
             unchanged = unchanged if self.as_update else p
-        new = old | new
-        if "finite" in c:
-            result = jnp.where(c["finite"] != 0, result, unchanged)
-            new = {name: jnp.where(c["finite"] != 0, new[name], old[name]) for name in old}
-        return result.astype(self.dtype), [new[name].astype(x.dtype) for name, x in zip(old, moments, strict=True)]
+        return _unless_skipped(c.get("finite"), result, unchanged).astype(self.dtype), new
 
     def _in_16_bits(self, p: jax.Array, change: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The result, and the part of ``change`` that it fails to make."""
@@ -99,3 +134,17 @@ class Formula:
             result = _rounded(jnp.where(jnp.abs(p) < np.inf, landed - p, change), self.dtype)
             landed = _rounded(p + result, self.dtype)
         return result, jnp.where(jnp.abs(landed) < np.inf, change - (landed - p), 0)
+
+
+def _narrowed(
+    moment: str, x: jax.Array, largest: jax.Array, phase: jax.Array, place: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    scale = _narrow.scale_for(largest)
+    return _narrow.narrow(moment, x, scale, _narrow.dither_at(phase, place)), scale
+
+
+def _unless_skipped(finite: jax.Array | None, new: Any, old: Any) -> Any:
+    def choose(new: jax.Array, old: jax.Array) -> jax.Array:
+        return new.astype(old.dtype) if finite is None else jnp.where(finite != 0, new.astype(old.dtype), old)
+
+    return jax.tree.map(choose, new, old)

@@ -1,6 +1,5 @@
 """Which elements weight decay applies to."""
 
-import itertools
 import math
 from collections.abc import Iterator
 from typing import Any, TypeAlias
@@ -14,11 +13,12 @@ from apitensor._array.boundary import unwrap
 from apitensor.optim._packed import Contents, is_packed, unpacked
 from apitensor.optim._trees import flatten, is_leaf, paths
 
-Ranges: TypeAlias = tuple[tuple[int, int], ...]  # of the flattened elements of a leaf, ascending
+# All of a leaf, none of it, or the places among its flattened elements where decay starts and stops in turn.
+Decayed: TypeAlias = bool | tuple[int, ...]
 
 
-def decayed_ranges(function: str, mask: Any, params: Any) -> tuple[Ranges, ...]:
-    """The ranges of each leaf of ``params``. A leaf of a `Packed` may have several, since it holds many parameters."""
+def decayed_elements(function: str, mask: Any, params: Any) -> tuple[Decayed, ...]:
+    """For each leaf of ``params``. Only that of a `Packed` can decay in part, since it holds many parameters."""
     nodes = jax.tree.leaves(params, is_leaf=lambda node: is_leaf(node) or is_packed(node))
     flags: list[bool] = []
     if any(map(is_packed, nodes)):
@@ -26,13 +26,11 @@ def decayed_ranges(function: str, mask: Any, params: Any) -> tuple[Ranges, ...]:
         jax.eval_shape(lambda: flags.extend(_flags(function, mask, unpacked(params))))
     else:
         flags = _flags(function, mask, params)
-    remaining, ranges = iter(flags), []
+    remaining = iter(flags)
+    decayed: list[Decayed] = []
     for node in nodes:
-        if is_packed(node):
-            ranges += _packed_ranges(node.contents, len(node.buffers), remaining)
-        else:
-            ranges.append(((0, math.prod(np.shape(node))),) if next(remaining) else ())
-    return tuple(ranges)
+        decayed += _in_buffers(node.contents, len(node.buffers), remaining) if is_packed(node) else [next(remaining)]
+    return tuple(decayed)
 
 
 def _flags(function: str, mask: Any, params: Any) -> list[bool]:
@@ -63,23 +61,20 @@ def _flags(function: str, mask: Any, params: Any) -> list[bool]:
     return flags
 
 
-def _packed_ranges(contents: Contents, buffers: int, flags: Iterator[bool]) -> list[Ranges]:
-    ranges: list[list[tuple[int, int]]] = [[] for _ in range(buffers)]
+def _in_buffers(contents: Contents, buffers: int, flags: Iterator[bool]) -> list[Decayed]:
+    edges: list[list[int]] = [[] for _ in range(buffers)]
     filled = [0] * buffers
     for slot, flag in zip(contents.slots, flags, strict=False):
-        if slot is None:
-            continue
-        found, start = ranges[slot.buffer], filled[slot.buffer]
-        filled[slot.buffer] += math.prod(slot.shape)
-        if flag:
-            adjoins = found and found[-1][1] == start
-            found.append((found.pop()[0] if adjoins else start, filled[slot.buffer]))
-    return [tuple(found) for found in ranges]
+        if slot is not None and 0 not in slot.shape:
+            if flag != len(edges[slot.buffer]) % 2:
+                edges[slot.buffer].append(filled[slot.buffer])
+            filled[slot.buffer] += math.prod(slot.shape)
+    return [bool(found) if found in ([], [0]) else tuple(found) for found in edges]
 
 
-def in_ranges(ranges: Ranges, like: jax.Array) -> jax.Array | bool:
-    """Whether each element lies in one of the ranges."""
-    if ranges in ((), ((0, like.size),)):
-        return bool(ranges)
-    lengths = np.diff([0, *itertools.chain.from_iterable(ranges), like.size])
+def as_flags(decayed: Decayed, like: jax.Array) -> jax.Array | bool:
+    """Whether each element decays."""
+    if isinstance(decayed, bool):
+        return decayed
+    lengths = np.diff([0, *decayed, like.size])
     return jnp.concatenate([jnp.full(length, i % 2 == 1) for i, length in enumerate(lengths)]).reshape(like.shape)

@@ -1,21 +1,23 @@
-"""The global norm of the gradients, from one read of them, with no overflow or underflow on the way.
+"""The global norm of the gradients, with no overflow or underflow on the way.
 
 Elements fall into three classes by size, and each class is scaled by a power of two before it is squared (Blue's
-method). The three sums are plain sums, so they add up over blocks, launches or devices.
+method). The three sums are plain sums, so one read of the gradients gives them, over any blocks, launches or devices.
 """
 
 import functools
-import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from apitensor._primitive.definition import Rules, Shape, define_primitive, jvp_through
-from apitensor.optim._layout import Bank
+from apitensor._primitive.sharding import is_explicitly_sharded, varying_axes
 from apitensor.optim._rules import root
-from apitensor.optim._update import only_kernel_floats
+from apitensor.optim._update import MOST_BUFFERS, why_no_kernel
+
+_LARGEST_JOINED = 2**14  # elements. Up to here, copying a leaf costs a CPU less than a sum of its own.
 
 
 def _limit_and_scale(dtype: jnp.dtype) -> tuple[float, float]:
@@ -31,60 +33,107 @@ def _squares(g: jax.Array) -> list[jax.Array]:
     return [x * x for x in classes]
 
 
-def _by_class(*grads: jax.Array, dtype: jnp.dtype, launches: tuple[int, ...]) -> jax.Array:
-    sums = [[square.sum() for square in _squares(g.astype(dtype))] for g in grads]
-    return jnp.stack([functools.reduce(jnp.add, terms) for terms in zip(*sums, strict=True)])
+def _joined(norms: Sequence[jax.Array], spans: Sequence[tuple[Hashable, ...]]) -> jax.Array:
+    """The norm of these norms, each together with those of the other devices along its mesh axes."""
+    # The result does not depend on the unit, so no derivative need pass through it.
+    unit = functools.reduce(jnp.maximum, map(lax.pmax, map(lax.stop_gradient, norms), spans))
+    unit = jnp.where((unit > 0) & (unit < jnp.inf), unit, 1)
+    squares = (lax.psum(jnp.square(x / unit), span) for x, span in zip(norms, spans, strict=True))
+    return unit * root(functools.reduce(jnp.add, squares))
 
 
-def _xla(*grads: jax.Array, dtype: jnp.dtype, launches: tuple[int, ...], **_: Any) -> jax.Array:
-    """On a CPU each class takes a pass of its own, so the plain sum is tried first."""
-    total = sum((jnp.square(g.astype(dtype)).sum() for g in grads), start=jnp.zeros((), dtype))
-    is_exact = (total < jnp.inf) & (total > _limit_and_scale(dtype)[0] ** -1.5)
-    by_class = functools.partial(_by_class, *grads, dtype=dtype, launches=launches)
-    return jax.lax.cond(is_exact, lambda: jnp.zeros(3, dtype).at[1].set(total), by_class)
+def _from_classes(sums: jax.Array) -> jax.Array:
+    (large, middle, small), (_, scale) = root(sums), _limit_and_scale(sums.dtype)
+    return _joined([large * scale, middle, small * (1 / scale)], [()] * 3)
 
 
-def _kernel(*grads: jax.Array, dtype: jnp.dtype, launches: tuple[int, ...], members: int, interpret: bool) -> jax.Array:
-    from apitensor.pallas.optim import norm
-
-    bounds = itertools.pairwise(itertools.accumulate(launches, initial=0))
-    partial_sums = functools.partial(norm.partial_sums, _squares, members=members, interpret=interpret)
-    sums = [partial_sums(grads[low:high]) for low, high in bounds]
-    return jnp.concatenate(sums, axis=1).sum(axis=1)
+@functools.partial(jax.jit, static_argnums=1)  # so that leaves of one shape are traced once
+def _sums_by_class(g: jax.Array, dtype: jnp.dtype) -> list[jax.Array]:
+    return [square.sum() for square in _squares(g.astype(dtype))]
 
 
-def _unsupported(*grads: Shape, dtype: jnp.dtype, **_: Any) -> str | None:
-    return only_kernel_floats(*grads, Shape((), dtype))
+def _by_class(*grads: jax.Array, dtype: jnp.dtype) -> jax.Array:
+    classes = zip(*(_sums_by_class(g, dtype) for g in grads), strict=True)
+    return _from_classes(jnp.stack([functools.reduce(jnp.add, sums) for sums in classes]))
 
 
-_sums_of_squares = define_primitive(
+@jax.jit
+def _scaled_sum(g: jax.Array, factor: jax.Array) -> jax.Array:
+    return jnp.square(g.astype(factor.dtype) * factor).sum()
+
+
+def _by_trial(*grads: jax.Array, dtype: jnp.dtype) -> jax.Array:
+    """The plain sum, and a scaled one if need be. On a CPU each class would take a pass, and time to compile."""
+    limit, scale = _limit_and_scale(dtype)
+    small = [g.astype(dtype).ravel() for g in grads if g.size <= _LARGEST_JOINED]
+    parts = [g for g in grads if g.size > _LARGEST_JOINED] + ([lax.concatenate(small, 0)] if small else [])
+
+    def attempt(carry: Any) -> Any:
+        _, factor, _ = carry
+        total = functools.reduce(jnp.add, (_scaled_sum(g, factor) for g in parts))
+        is_final = (factor != 1) | ~((total == jnp.inf) | (total < limit**-1.5))
+        return is_final, jnp.where(total > 1, 1 / scale, scale).astype(dtype), lax.sqrt(total) / factor
+
+    return lax.while_loop(lambda carry: ~carry[0], attempt, (False, jnp.ones((), dtype), jnp.zeros((), dtype)))[2]
+
+
+def _xla(*grads: jax.Array, dtype: jnp.dtype) -> jax.Array:
+    """Either is right anywhere, so neither is traced in vain. A loop would make a GPU wait for the host."""
+    return (_by_trial if jax.default_backend() == "cpu" else _by_class)(*grads, dtype=dtype)
+
+
+def _kernel(*grads: jax.Array, dtype: jnp.dtype) -> jax.Array:
+    from apitensor.pallas.optim.norm import partial_sums
+
+    groups = [[g for g in grads if g.dtype == kind] for kind in dict.fromkeys(g.dtype for g in grads)]
+    launches = [x[first : first + MOST_BUFFERS] for x in groups for first in range(0, len(x), MOST_BUFFERS)]
+    return _from_classes(jnp.concatenate([partial_sums(_squares, leaves) for leaves in launches], axis=1).sum(axis=1))
+
+
+_norm = define_primitive(
     "norm",
     Rules(
-        shape=lambda *_, dtype, launches: Shape((3,), dtype),
+        shape=lambda *_, dtype: Shape((), dtype),
         xla=_xla,
         kernel=_kernel,
-        on_triton=True,
         jvp=functools.partial(jvp_through, _by_class),
-        unsupported=_unsupported,
-        counts_members=True,
+        unsupported=lambda *grads, dtype: why_no_kernel(*grads, Shape((), dtype)),
+        spread=_by_class,  # The compiler knows which devices hold the same part of a leaf.
     ),
 )
 
 
-def global_norm(banks: Sequence[Bank], grads: Sequence[Sequence[jax.Array]], dtype: jnp.dtype) -> jax.Array:
-    """The norm of all the gradients of all the banks, in ``dtype``."""
-    whole = [leaves for bank, leaves in zip(banks, grads, strict=True) if not bank.is_sharded]
-    sums = jnp.zeros(3, dtype)
-    if whole:
-        sums = _sums_of_squares(*itertools.chain(*whole), dtype=dtype, launches=tuple(map(len, whole)))
-    # Each is sharded in its own way, and the compiler knows which devices hold a part twice.
-    if sharded := [leaves[0] for bank, leaves in zip(banks, grads, strict=True) if bank.is_sharded]:
-        sums += _by_class(*sharded, dtype=dtype, launches=())
-    _, scale = _limit_and_scale(dtype)
-    large, middle, small = root(sums)
-    parts = [large * scale, middle, small * (1 / scale)]
-    # The result does not depend on the unit, so no derivative need pass through it.
-    unit = jax.lax.stop_gradient(functools.reduce(jnp.maximum, parts))
-    usable = (unit > 0) & (unit < jnp.inf)
-    unit = jnp.where(usable, unit, 1)
-    return unit * root(sum((jnp.square(part / unit) for part in parts), start=jnp.zeros((), dtype)))
+def _is_variation_tracked(axis: Hashable) -> bool:
+    """False under ``check_vma=False``."""
+    return bool(varying_axes(lax.axis_index(axis)))
+
+
+def spanned_axes(function: str, names: Sequence[Hashable] | None, grads: Sequence[jax.Array]) -> tuple[Hashable, ...]:
+    """The axes of the surrounding `shard_map` that the norm spans. It spans any other mesh axis as it is."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if unknown := [name for name in names or () if mesh.manual_axes and name not in mesh.axis_names]:
+        raise ValueError(f"{function}: norm_axes names {unknown[0]!r}; the mesh has only {mesh.axis_names}")
+    if names is not None:
+        return tuple(name for name in mesh.manual_axes if name in names)
+    varying = frozenset().union(*map(varying_axes, grads))
+    several = (name for name in mesh.manual_axes if mesh.shape[name] > 1)
+    if doubtful := tuple(name for name in several if name in varying or not _is_variation_tracked(name)):
+        raise ValueError(
+            f"{function}: norm_axes is None, but inside shard_map the gradients may differ along {doubtful}; for "
+            f"clip_norm and skip_nonfinite, give norm_axes={doubtful} if they are parts of one model, or norm_axes=() "
+            "if each device has all of its own"
+        )
+    return ()
+
+
+def global_norm(grads: Sequence[jax.Array], dtype: jnp.dtype, axes: tuple[Hashable, ...]) -> jax.Array:
+    """In ``dtype``, over the devices along the manual ``axes`` too. A leaf that they share counts once."""
+    groups: dict[tuple[frozenset[Hashable], bool], list[jax.Array]] = {}
+    for g in grads:
+        if g.size:
+            groups.setdefault((varying_axes(g), is_explicitly_sharded(g)), []).append(g)
+    norms = [(_by_class if is_sharded else _norm)(*group, dtype=dtype) for (_, is_sharded), group in groups.items()]
+    if len(norms) <= 1 and not (norms and axes):
+        return norms[0] if norms else jnp.zeros((), dtype)
+    spans = [tuple(x for x in axes if x in varying or not _is_variation_tracked(x)) for varying, _ in groups]
+    return _joined(norms, spans)

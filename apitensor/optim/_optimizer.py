@@ -3,147 +3,175 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from apitensor._array.boundary import unwrap, wrap_like
-from apitensor._array.dtypes import working_dtype
-from apitensor._array.execution import execute, is_traced, keeping_width
-from apitensor._primitive.sharding import full_like
-from apitensor.optim._checks import as_number, as_scalar, check_grads, check_params, parameter_arrays
-from apitensor.optim._formula import moment_names
-from apitensor.optim._layout import Bank, Layout, State, lay_out
-from apitensor.optim._mask import Ranges, decayed_ranges, in_ranges
+from apitensor._array.execution import is_traced, keeping_width
+from apitensor._primitive.sharding import varying_axes
+from apitensor.optim._checks import Flat, check_state, flatten_alike, parameter_array, trained_leaves
+from apitensor.optim._hyperparameters import as_number, as_scalar
+from apitensor.optim._mask import Decayed, decayed_elements
+from apitensor.optim._moments import Moments
+from apitensor.optim._norm import spanned_axes
 from apitensor.optim._rules import Rule
-from apitensor.optim._step import Options, optimizer_step
-from apitensor.optim._trees import flatten, is_leaf, paths
+from apitensor.optim._state import RESIDUAL, State, holds_scales, make_state, trees_of
+from apitensor.optim._step import Options, optimizer_step, widest
+from apitensor.optim._trees import TRAINABLE, flatten
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Optimizer:
-    """What `sgd`, `adam` and the others return. It holds no state, and also serves as an optax transformation."""
+    """What `sgd`, `adam` and the others return. It also serves as an optax transformation."""
 
     _name: str
     _rule: Rule
     _numbers: Mapping[str, Any]  # floats, traced scalars and schedules
-    _initial_values: Mapping[str, Any]  # of the moments that do not start at 0
-    _moment_dtypes: Mapping[str, jnp.dtype]  # of those that were given one
+    _moments: Moments
     _mask: Any
     _skip_nonfinite: bool
     _maximize: bool
+    _norm_axes: tuple[Hashable, ...] | None
+    _masks: dict[Hashable, tuple[Decayed, ...]] = dataclasses.field(default_factory=dict)  # by structure and shapes
+    _filled_fields: set[str] = dataclasses.field(default_factory=set)  # of the states that `init` has made
 
     def __repr__(self) -> str:
         return f"<apitensor.optim.{self._name}>"
 
+    def __iter__(self) -> Iterator[Callable[..., Any]]:
+        """As in optax, ``init, update = opt``."""
+        return iter((self.init, self.update))
+
     def init(self, params: Any) -> State:
         """The state before the first step."""
         function = f"{self._name}.init"
+        if self._moments.bits is None:
+            raise TypeError(
+                f"{function}: moment_bits is traced; it must be 8 or 32, so give optax.inject_hyperparams "
+                'static_args="moment_bits"'
+            )
         leaves, structure = flatten(params)
-        arrays = parameter_arrays(function, leaves, structure)
-        layout = lay_out(structure, arrays)
-        self._decayed(function, params, layout)  # A bad mask is refused here, not at the first step.
-        options = {
-            "layout": layout,
-            "moments": tuple(tuple(self._moments(bank).items()) for bank in layout.banks),
-            "with_norm": self._skip_nonfinite or "clip_norm" in self._numbers,
-            "filled": tuple(self._initial_values),
-            "dtype": layout.widest,
-        }
-        firsts = [arrays[bank.members[0]] for bank in layout.banks]
-        return execute(_initial_state, [*firsts, *self._initial_values.values()], options)
+        arrays = [parameter_array(function, structure, i, leaf) for i, leaf in enumerate(leaves)]
+        trained = {i: x for i, x in enumerate(arrays) if x is not None and x.dtype in TRAINABLE}
+        if trained:
+            self._decayed(function, params)  # A bad mask is refused here, not at the first step.
+        kept = {i: self._moments.initial(x) for i, x in trained.items()}
+        (fields,), filled = self._moments.possible_fields(), set().union(*kept.values())
+        trees = {name: _tree(structure, leaves, {i: x[name] for i, x in kept.items() if name in x}) for name in fields}
+        self._filled_fields.update(filled)
+        if type(params).__module__.startswith("optax.tree_utils"):
+            # tree_map_params finds the trees of a state by calling init on a marker, which cannot tell us a dtype.
+            filled, trees = self._filled_fields, {name: 0 if holds_scales(name) else params for name in fields}
+        if RESIDUAL not in filled:
+            trees[RESIDUAL] = None
+        return make_state(self._initial_counters(list(trained.values())), trees)
 
-    def step(self, params: Any, grads: Any, state: State, *, learning_rate: Any = None) -> tuple[Any, State]:
-        """The parameters and the state after one step. ``learning_rate`` replaces the optimiser's for this step.
+    def step(
+        self, params: Any, grads: Any, state: State, *, learning_rate: Any = None, rate_factor: Any = None
+    ) -> tuple[Any, State]:
+        """The parameters and the state after one step.
 
-        The arguments stay valid. Under ``jit``, donate ``params`` and ``state`` to have them updated in place.
+        For this step, ``learning_rate`` replaces the optimiser's rate, and ``rate_factor`` multiplies it. The arguments
+        stay valid. Under ``jit``, donate ``params`` and ``state`` to have them updated in place.
         """
-        function = f"{self._name}.step"
-        state = self._checked_state(function, state)
-        leaves, arrays = check_params(function, params, state.layout)
-        results, state = self._run(function, params, arrays, grads, state, learning_rate, as_update=False)
-        new = [wrap_like(results[i] if i in results else unwrap(leaf), leaf) for i, leaf in enumerate(leaves)]
-        return state.layout.structure.unflatten(new), state
+        rates = {"learning_rate": learning_rate, "rate_factor": rate_factor}
+        flat, results, state = self._run(f"{self._name}.step", params, grads, state, rates, as_update=False)
+        leaves = flat.params or [None]
+        return _tree(flat.structure, leaves, dict(enumerate(map(unwrap, leaves))) | results), state
 
-    def update(self, grads: Any, state: State, params: Any = None) -> tuple[Any, State]:
-        """What to add to the parameters, and the new state, as in optax.
+    def update(
+        self,
+        updates: Any,
+        state: State,
+        params: Any = None,
+        *,
+        learning_rate: Any = None,
+        rate_factor: Any = None,
+        **extra_args: Any,
+    ) -> tuple[Any, State]:
+        """From the gradients ``updates``: what to add to the parameters, and the new state, as in optax.
 
-        ``params`` is needed for weight decay, and to keep small updates of 16-bit parameters from being lost.
+        ``params`` is needed for weight decay and for 16-bit parameters. The rates are as in `step`, and ``extra_args``
+        are those that other transformations of optax take, which are ignored.
         """
-        function = f"{self._name}.update"
-        state = self._checked_state(function, state)
-        layout = state.layout
-        if params is None and "weight_decay" in self._numbers and layout.banks:
-            raise ValueError(f"{function}: params is None; weight decay needs the parameters")
-        leaves, arrays = (flatten(grads)[0], None) if params is None else check_params(function, params, layout)
-        results, state = self._run(function, params, arrays, grads, state, None, as_update=True)
-        updates = [
-            None if shape is None else wrap_like(results[i] if i in results else _no_change(shape, dtype), leaf)
-            for i, (leaf, shape, dtype) in enumerate(zip(leaves, layout.shapes, layout.dtypes, strict=True))
-        ]
-        return layout.structure.unflatten(updates), state
+        rates = {"learning_rate": learning_rate, "rate_factor": rate_factor}
+        flat, results, state = self._run(f"{self._name}.update", params, updates, state, rates, as_update=True)
+        leaves = flat.grads if flat.params is None else flat.params
+        for i, leaf in enumerate(leaves):
+            if i not in results and (hasattr(leaf, "dtype") or isinstance(leaf, int)):
+                results[i] = _no_change(unwrap(leaf))
+        return _tree(flat.structure, leaves, results), state
 
     def _run(
-        self,
-        function: str,
-        params: Any,
-        arrays: Sequence[Any] | None,
-        grads: Any,
-        state: State,
-        learning_rate: Any,
-        *,
-        as_update: bool,
-    ) -> tuple[dict[int, jax.Array], State]:
-        """The result for each leaf that is trained, by its place in the tree, and the new state."""
-        layout = state.layout
-        _, gradients = check_grads(function, grads, layout)
-        given = {} if learning_rate is None else {"learning_rate": learning_rate}
-        numbers = {name: _at_step(function, name, x, state.count) for name, x in {**self._numbers, **given}.items()}
-        members = [i for bank in layout.banks for i in bank.members]
-        leaves = [gradients[i] for i in members] + ([] if arrays is None else [arrays[i] for i in members])
-        # Writing over an argument that cannot have been donated would only make XLA copy it first.
-        in_place = is_traced((leaves, state))
-        decayed = self._decayed(function, params, layout)
-        options = Options(self._rule, decayed, self._skip_nonfinite, self._maximize, as_update, in_place)
-        results, state = keeping_width(function, functools.partial(optimizer_step, options, numbers, state), *leaves)
-        return dict(zip(members, results, strict=True)), state
+        self, function: str, params: Any, grads: Any, state: State, rates: Mapping[str, Any], *, as_update: bool
+    ) -> tuple[Flat, dict[int, jax.Array], State]:
+        """The flattened arguments, the result for each leaf that is trained by its place, and the new state."""
+        check_state(function, state, self._moments)
+        flat = flatten_alike(function, grads, params, state)
+        trained = dict(trained_leaves(function, flat, self._moments, as_update=as_update))
+        if params is None and trained and (not as_update or "weight_decay" in self._numbers):
+            raise ValueError(
+                f"{function}: params is None; {'weight decay' if as_update else 'it'} needs the parameters"
+            )
+        leaves, counters = list(trained.values()), (unwrap(state.count), unwrap(state.skipped))
+        given = {**self._numbers, **{name: x for name, x in rates.items() if x is not None}}
+        numbers = {name: _at_step(function, name, x, counters[0]) for name, x in given.items()}
+        decayed = self._decayed(function, params) if trained else ()
+        arrays = jax.tree.leaves(leaves)
+        options = Options(
+            rule=self._rule,
+            decayed=tuple(decayed[i] if decayed else True for i in trained),
+            norm_axes=spanned_axes(function, self._norm_axes, [x.gradient for x in leaves]) if self._has_norm else (),
+            skip_nonfinite=self._skip_nonfinite,
+            maximize=self._maximize,
+            as_update=as_update,
+            # Writing over an argument that cannot have been donated would only make XLA copy it first.
+            in_place=is_traced((arrays, counters)),
+        )
+        step = functools.partial(optimizer_step, options, numbers, counters, leaves)
+        new_counters, results, kept = keeping_width(function, lambda *_: step(), *arrays)
+        trees = trees_of(state) | {
+            name: _tree(flat.structure, old, {i: x[name] for i, x in zip(trained, kept, strict=True) if name in x})
+            for name, old in flat.kept.items()
+        }
+        return flat, dict(zip(trained, results, strict=True)), make_state(new_counters, trees)
 
-    def _decayed(self, function: str, params: Any, layout: Layout) -> tuple[Ranges, ...]:
-        if "weight_decay" not in self._numbers or not layout.banks:
-            return ((),) * len(layout.shapes)
+    @property
+    def _has_norm(self) -> bool:
+        return self._skip_nonfinite or "clip_norm" in self._numbers
+
+    def _decayed(self, function: str, params: Any) -> tuple[Decayed, ...]:
+        """For each leaf, or nothing if there is no mask."""
         if self._mask is None:
-            return tuple(((0, math.prod(shape or ())),) for shape in layout.shapes)
-        if layout not in self._masks:
-            self._masks[layout] = decayed_ranges(function, self._mask, params)
-        return self._masks[layout]
+            return ()
+        leaves, structure = flatten(params)
+        key = structure, tuple((getattr(x, "shape", None), getattr(x, "dtype", None)) for x in leaves)
+        if key not in self._masks:
+            self._masks[key] = decayed_elements(function, self._mask, params)
+        return self._masks[key]
 
-    @functools.cached_property
-    def _masks(self) -> dict[Layout, tuple[Ranges, ...]]:
-        return {}
+    def _initial_counters(self, trained: Sequence[jax.Array]) -> list[Any]:
+        """Inside `shard_map` they vary from the start as a step will make them vary, which a loop's carry needs."""
+        apart = tuple(frozenset().union(*map(varying_axes, trained)) - set(self._norm_axes or ()))
 
-    def _moments(self, bank: Bank) -> dict[str, jnp.dtype]:
-        working = working_dtype(bank.dtype)
-        return {name: self._moment_dtypes.get(name, working) for name in moment_names(self._rule, bank.dtype)}
-
-    def _checked_state(self, function: str, state: Any) -> State:
-        if not isinstance(state, State):
-            raise TypeError(f"{function}: state is of type {type(state).__name__}; it must be what init or a step gave")
-        state = jax.tree.map(unwrap, state, is_leaf=is_leaf)
-        for name in ("count", "skipped"):
-            if (shape := jnp.shape(getattr(state, name))) != ():
-                raise ValueError(f"{function}: state.{name} has shape {shape}; it must be one number, or use vmap")
-        for bank, moments in zip(state.layout.banks, state.moments, strict=True):
-            given = {name: f"{x.dtype}{list(x.shape)}" for name, x in moments.items()}
-            wanted = {name: f"{dtype}{list(bank.shape)}" for name, dtype in self._moments(bank).items()}
-            if given != wanted:
-                path = paths(state.layout.structure)[bank.members[0]]
-                raise ValueError(
-                    f"{function}: for params{path} and the leaves stored with it, state holds {given}; "
-                    f"this optimiser needs {wanted}"
+        def zero(dtype: Any, varies: bool) -> jax.Array:
+            with jax.enable_x64(True):
+                return (
+                    lax.pcast(jnp.zeros((), dtype), apart, to="varying") if varies and apart else jnp.zeros((), dtype)
                 )
-        return state
+
+        norm = zero(widest(trained), True) if self._has_norm else None
+        return [zero(jnp.int32, self._skip_nonfinite), zero(jnp.int32, self._skip_nonfinite), norm]
+
+
+def _tree(structure: Any, like: Sequence[Any], arrays: Mapping[int, Any]) -> Any:
+    """A tree with these arrays at their places, each of the kind of its counterpart in ``like``, and None elsewhere."""
+    leaves = (wrap_like(arrays[i], like[i]) if i in arrays else None for i in range(structure.num_leaves))
+    return structure.unflatten(leaves)
 
 
 def _at_step(function: str, argument: str, value: Any, count: jax.Array) -> Any:
@@ -154,31 +182,8 @@ def _at_step(function: str, argument: str, value: Any, count: jax.Array) -> Any:
     return as_number(function, argument, value, most) if isinstance(value, float) else value
 
 
-def _no_change(shape: tuple[int, ...], dtype: Any) -> jax.Array:
+def _no_change(x: Any) -> jax.Array:
+    """For a parameter that is not trained or, if that is not given, for its gradient, whose float0 cannot be added."""
+    dtype = x.dtype if hasattr(x, "dtype") else jnp.result_type(x)
     with jax.enable_x64(True):
-        return jnp.zeros(shape, dtype)
-
-
-def _initial_state(
-    *operands: Any, filled: Sequence[str], layout: Layout, moments: Sequence[Any], with_norm: bool, dtype: jnp.dtype
-) -> State:
-    """The operands are a leaf of each bank, which decides the devices, and the values of the ``filled`` moments."""
-    initial = dict(zip(filled, operands[len(layout.banks) :], strict=True))
-
-    def buffer(bank: Bank, leaf: jax.Array, name: str, dtype: jnp.dtype) -> jax.Array:
-        if bank.is_sharded:
-            return full_like(leaf, initial.get(name, 0), dtype)
-        full = jnp.full_like(leaf, initial.get(name, 0), dtype, bank.shape)
-        if name not in initial or len(bank.members) == 1:
-            return full
-        # The padding stays 0, as it is in a state that was loaded.
-        sizes = (math.prod(layout.shapes[i] or ()) for i in bank.members)
-        spans = tuple((start, start + size) for start, size in zip(bank.offsets, sizes, strict=True))
-        return jnp.where(in_ranges(spans, full), full, 0)
-
-    buffers = tuple(
-        {name: buffer(bank, leaf, name, kind) for name, kind in names}
-        for bank, leaf, names in zip(layout.banks, operands, moments, strict=False)
-    )
-    count, skipped = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
-    return State(count, skipped, jnp.zeros((), dtype) if with_norm else None, buffers, layout)
+        return jnp.zeros(jnp.shape(x), bool if dtype == jax.dtypes.float0 else dtype)

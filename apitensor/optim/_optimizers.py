@@ -1,20 +1,25 @@
 """The optimisers. Their arguments have optax's names, order and defaults."""
 
 import math
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Hashable
+from typing import Any, SupportsIndex, TypeAlias
 
 import jax
+import numpy as np
 from jax.typing import DTypeLike
 
 from apitensor._array.boundary import ArrayLike
 from apitensor.optim import _rules
-from apitensor.optim._checks import as_flag, as_moment_dtype, as_number
+from apitensor.optim._hyperparameters import as_decay, as_flag, as_mesh_axes, as_moment_bits, as_moment_dtype, as_number
+from apitensor.optim._moments import Moments
 from apitensor.optim._optimizer import Optimizer
 
 Number: TypeAlias = float | ArrayLike
 Schedule: TypeAlias = Callable[[jax.Array], Number]  # of the count of steps taken so far
+MeshAxes: TypeAlias = Hashable | tuple[Hashable, ...] | None
 
+# optax.inject_hyperparams would make a traced array of a Python int, and init must know this one.
+_FULL_BITS = np.int32(32)
 _DECAYS = ("b1", "b2", "decay", "momentum")
 _SCHEDULED = ("learning_rate", "weight_decay")
 # For the arguments that concern one moment: which.
@@ -31,6 +36,8 @@ def sgd(
     clip_norm: Number | None = None,
     skip_nonfinite: bool = False,
     maximize: bool = False,
+    norm_axes: MeshAxes = None,
+    moment_bits: SupportsIndex = _FULL_BITS,
 ) -> Optimizer:
     """Gradient descent, with momentum if that is given.
 
@@ -42,7 +49,7 @@ def sgd(
     """
     rule = _rules.Sgd(momentum is not None, as_flag("sgd", "nesterov", nesterov))
     arguments = {"learning_rate": learning_rate, "momentum": momentum, "accumulator_dtype": accumulator_dtype}
-    return _make("sgd", rule, arguments, clip_norm, skip_nonfinite, maximize)
+    return _make("sgd", rule, arguments, clip_norm, skip_nonfinite, maximize, norm_axes, moment_bits)
 
 
 def rmsprop(
@@ -59,6 +66,8 @@ def rmsprop(
     clip_norm: Number | None = None,
     skip_nonfinite: bool = False,
     maximize: bool = False,
+    norm_axes: MeshAxes = None,
+    moment_bits: SupportsIndex = _FULL_BITS,
 ) -> Optimizer:
     """RMSprop. Unlike in optax, ``eps`` is added outside the root by default.
 
@@ -73,7 +82,8 @@ def rmsprop(
     flags = {"eps_in_sqrt": eps_in_sqrt, "centered": centered, "nesterov": nesterov, "bias_correction": bias_correction}
     rule = _rules.RmsProp(momentum=momentum is not None, **{x: as_flag("rmsprop", x, flags[x]) for x in flags})
     arguments = {"learning_rate": learning_rate, "decay": decay, "eps": eps, "momentum": momentum}
-    return _make("rmsprop", rule, arguments | {"initial_scale": initial_scale}, clip_norm, skip_nonfinite, maximize)
+    arguments["initial_scale"] = initial_scale
+    return _make("rmsprop", rule, arguments, clip_norm, skip_nonfinite, maximize, norm_axes, moment_bits)
 
 
 def adagrad(
@@ -84,6 +94,7 @@ def adagrad(
     clip_norm: Number | None = None,
     skip_nonfinite: bool = False,
     maximize: bool = False,
+    norm_axes: MeshAxes = None,
 ) -> Optimizer:
     """Adagrad.
 
@@ -94,7 +105,7 @@ def adagrad(
     -0.8
     """
     arguments = {"learning_rate": learning_rate, "initial_accumulator_value": initial_accumulator_value, "eps": eps}
-    return _make("adagrad", _rules.Adagrad(), arguments, clip_norm, skip_nonfinite, maximize)
+    return _make("adagrad", _rules.Adagrad(), arguments, clip_norm, skip_nonfinite, maximize, norm_axes, _FULL_BITS)
 
 
 def adam(
@@ -109,6 +120,8 @@ def adam(
     clip_norm: Number | None = None,
     skip_nonfinite: bool = False,
     maximize: bool = False,
+    norm_axes: MeshAxes = None,
+    moment_bits: SupportsIndex = _FULL_BITS,
 ) -> Optimizer:
     """Adam. At step t:
 
@@ -122,7 +135,9 @@ def adam(
     """
     rule = _rules.Adam(as_flag("adam", "nesterov", nesterov))
     arguments = {"learning_rate": learning_rate, "b1": b1, "b2": b2, "eps": eps, "eps_root": eps_root}
-    return _make("adam", rule, arguments | {"mu_dtype": mu_dtype}, clip_norm, skip_nonfinite, maximize)
+    return _make(
+        "adam", rule, arguments | {"mu_dtype": mu_dtype}, clip_norm, skip_nonfinite, maximize, norm_axes, moment_bits
+    )
 
 
 def adamw(
@@ -139,6 +154,8 @@ def adamw(
     clip_norm: Number | None = None,
     skip_nonfinite: bool = False,
     maximize: bool = False,
+    norm_axes: MeshAxes = None,
+    moment_bits: SupportsIndex = _FULL_BITS,
 ) -> Optimizer:
     """`adam`, and ``x -= rate * weight_decay * x`` for the leaves that ``mask`` selects.
 
@@ -153,7 +170,7 @@ def adamw(
     rule = _rules.Adam(as_flag("adamw", "nesterov", nesterov))
     arguments = {"learning_rate": learning_rate, "b1": b1, "b2": b2, "eps": eps, "eps_root": eps_root}
     arguments |= {"mu_dtype": mu_dtype, "weight_decay": weight_decay}  # type: ignore[dict-item]
-    return _make("adamw", rule, arguments, clip_norm, skip_nonfinite, maximize, mask)
+    return _make("adamw", rule, arguments, clip_norm, skip_nonfinite, maximize, norm_axes, moment_bits, mask)
 
 
 def lion(
@@ -167,6 +184,8 @@ def lion(
     clip_norm: Number | None = None,
     skip_nonfinite: bool = False,
     maximize: bool = False,
+    norm_axes: MeshAxes = None,
+    moment_bits: SupportsIndex = _FULL_BITS,
 ) -> Optimizer:
     """Lion, with ``weight_decay`` and ``mask`` as in `adamw`.
 
@@ -177,7 +196,7 @@ def lion(
     1.25
     """
     arguments = {"learning_rate": learning_rate, "b1": b1, "b2": b2, "mu_dtype": mu_dtype, "weight_decay": weight_decay}
-    return _make("lion", _rules.Lion(), arguments, clip_norm, skip_nonfinite, maximize, mask)
+    return _make("lion", _rules.Lion(), arguments, clip_norm, skip_nonfinite, maximize, norm_axes, moment_bits, mask)
 
 
 def _make(
@@ -187,6 +206,8 @@ def _make(
     clip_norm: Any,
     skip_nonfinite: bool,
     maximize: bool,
+    norm_axes: MeshAxes,
+    moment_bits: SupportsIndex,
     mask: Any = None,
 ) -> Optimizer:
     numbers, initial_values, dtypes = {}, {}, {}
@@ -198,14 +219,24 @@ def _make(
         elif name in _INITIAL_VALUES:
             initial_values[_INITIAL_VALUES[name]] = as_number(function, name, value)
         elif name in _DECAYS:
-            numbers[name] = as_number(function, name, value, most=1)
             is_corrected = isinstance(rule, _rules.Adam) or getattr(rule, "bias_correction", False)
-            if is_corrected and name != "momentum" and isinstance(numbers[name], float) and numbers[name] == 1:
-                raise ValueError(f"{function}: {name} is 1.0; it must be below 1, or the bias correction divides by 0")
+            of_squares = "nu" in rule.moments and name in ("b2", "decay")
+            numbers[name] = as_decay(function, name, value, is_corrected and name != "momentum", of_squares)
             numbers[f"1-{name}"] = 1 - numbers[name]  # In float32, 1 - 0.999 would have four right digits.
         else:
             numbers[name] = value if name in _SCHEDULED and callable(value) else as_number(function, name, value)
     if clip_norm is not None:
         numbers["clip_norm"] = as_number(function, "clip_norm", clip_norm, most=math.inf)
-    flags = as_flag(function, "skip_nonfinite", skip_nonfinite), as_flag(function, "maximize", maximize)
-    return Optimizer(function, rule, numbers, initial_values, dtypes, mask, *flags)
+    chosen_dtypes = [name for name in arguments if _DTYPES.get(name) in dtypes]
+    return Optimizer(
+        _name=function,
+        _moments=Moments(
+            rule.moments, dtypes, initial_values, as_moment_bits(function, moment_bits, rule, chosen_dtypes)
+        ),
+        _rule=rule,
+        _numbers=numbers,
+        _mask=mask,
+        _skip_nonfinite=as_flag(function, "skip_nonfinite", skip_nonfinite),
+        _maximize=as_flag(function, "maximize", maximize),
+        _norm_axes=as_mesh_axes(function, norm_axes),
+    )

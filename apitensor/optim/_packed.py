@@ -1,7 +1,10 @@
 """Parameters packed into one flat array for each dtype."""
 
 import dataclasses
+import functools
+import hashlib
 import math
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +13,7 @@ from jax import lax
 from apitensor._array.array import Array, wrap
 from apitensor._array.boundary import unwrap
 from apitensor._array.execution import execute
+from apitensor._flax import serialise_with_flax
 from apitensor.optim._trees import as_array, flatten, paths
 
 
@@ -29,21 +33,43 @@ class Contents:
     def sizes(self, buffer: int) -> list[int]:
         return [math.prod(slot.shape) for slot in self.slots if slot and slot.buffer == buffer]
 
+    @functools.cached_property
+    def keys(self) -> tuple[str, ...]:
+        """For each buffer, a digest of its leaves' paths and shapes. So a checkpoint fits no other parameters."""
+        held: dict[int, list[str]] = {}
+        for path, slot in zip(paths(self.structure, simple=True), self.slots, strict=True):
+            if slot:
+                held.setdefault(slot.buffer, []).append(f"{path}{list(slot.shape)}")
+        return tuple(f"packed_{hashlib.sha256(' '.join(x).encode()).hexdigest()[:16]}" for x in held.values())
 
-@jax.tree_util.register_dataclass
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Packed:
     """A pytree with one flat leaf for each dtype of the tree that `pack` was given."""
 
     buffers: tuple[Any, ...]
-    contents: Contents = dataclasses.field(metadata={"static": True}, repr=False)
+    contents: Contents = dataclasses.field(repr=False)
 
     def unpack(self) -> Any:
         """The tree that was packed. A gradient taken through this is packed too."""
-        slots = self.contents.slots
-        leaves = execute(_unpack, [unwrap(buffer) for buffer in self.buffers], {"contents": self.contents})
-        leaves = [wrap(leaf) if slot and slot.wrapped else leaf for leaf, slot in zip(leaves, slots, strict=True)]
+        present = {i: unwrap(buffer) for i, buffer in enumerate(self.buffers) if buffer is not None}  # as in a state
+        arrays = execute(_unpack, list(present.values()), {"contents": self.contents, "numbers": tuple(present)})
+        pairs = zip(arrays, self.contents.slots, strict=True)
+        leaves = [wrap(x) if x is not None and slot and slot.wrapped else x for x, slot in pairs]
         return self.contents.structure.unflatten(leaves)
+
+
+def _by_key(packed: Packed) -> dict[str, Any]:
+    return dict(zip(packed.contents.keys, packed.buffers, strict=True))
+
+
+jax.tree_util.register_pytree_with_keys(
+    Packed,
+    lambda packed: ([(jax.tree_util.DictKey(key), x) for key, x in _by_key(packed).items()], packed.contents),
+    lambda contents, buffers: Packed(tuple(buffers), contents),
+    lambda packed: (packed.buffers, packed.contents),
+)
+serialise_with_flax(Packed, _by_key, lambda like, buffers: Packed(tuple(buffers.values()), like.contents))
 
 
 def pack(params: Any) -> Packed:
@@ -66,12 +92,17 @@ def pack(params: Any) -> Packed:
                 f"pack: params{paths(structure)[i]} has dtype float0, which holds no data; "
                 "for packed gradients, differentiate through unpack"
             )
-    dtypes = list(dict.fromkeys(x.dtype for x in present))
-    slots = tuple(
-        None if x is None else Slot(dtypes.index(x.dtype), x.shape, isinstance(leaf, Array))
-        for x, leaf in zip(arrays, leaves, strict=True)
+    return Packed(execute(_pack, present, {}), contents_of(structure, leaves, [x.dtype for x in present]))
+
+
+def contents_of(structure: Any, leaves: Sequence[Any], labels: Sequence[Hashable]) -> Contents:
+    """The leaves that are not None have a label each, and those with equal labels share a buffer."""
+    buffers, remaining = list(dict.fromkeys(labels)), iter(labels)
+    slots = (
+        None if x is None else Slot(buffers.index(next(remaining)), getattr(x, "shape", ()), isinstance(x, Array))
+        for x in leaves
     )
-    return Packed(execute(_pack, present, {}), Contents(structure, slots))
+    return Contents(structure, tuple(slots))
 
 
 def is_packed(node: Any) -> bool:
@@ -88,16 +119,16 @@ def _pack(*leaves: jax.Array) -> tuple[jax.Array, ...]:
     return tuple(lax.concatenate([x.reshape(-1) for x in leaves if x.dtype == dtype], 0) for dtype in dtypes)
 
 
-def _unpack(*buffers: jax.Array, contents: Contents) -> list[jax.Array | None]:
-    parts = []
-    for i, buffer in enumerate(buffers):
+def _unpack(*buffers: jax.Array, contents: Contents, numbers: tuple[int, ...]) -> list[jax.Array | None]:
+    parts, stacks = {}, {}
+    for i, buffer in zip(numbers, buffers, strict=True):
         sizes = contents.sizes(i)
         if buffer.shape[-1:] != (sum(sizes),):
             raise ValueError(f"unpack: leaf {i} has shape {buffer.shape}; its last axis must have size {sum(sizes)}")
         # In one step: its gradient is a concatenation, and on a GPU XLA takes milliseconds over some nested ones.
-        parts.append(iter(lax.split(buffer, sizes, axis=buffer.ndim - 1)))
-    # Leading axes are those of models that were stacked for vmap.
+        parts[i] = iter(lax.split(buffer, sizes, axis=buffer.ndim - 1))
+        stacks[i] = buffer.shape[:-1]  # of models that were stacked for vmap
     return [
-        slot and next(parts[slot.buffer]).reshape(buffers[slot.buffer].shape[:-1] + slot.shape)
+        next(parts[slot.buffer]).reshape(stacks[slot.buffer] + slot.shape) if slot and slot.buffer in parts else None
         for slot in contents.slots
     ]

@@ -15,6 +15,8 @@ from jax import lax
 
 Values: TypeAlias = Mapping[str, jax.Array]
 
+MOMENTS = ("mu", "nu", "trace", "sum_of_squares")
+
 
 @jax.custom_jvp
 def root(x: jax.Array) -> jax.Array:
@@ -46,7 +48,7 @@ class Rule(abc.ABC):
     @property
     @abc.abstractmethod
     def moments(self) -> tuple[str, ...]:
-        """The names of what is kept for each element. A moment's new value depends on no later one."""
+        """The names of what is kept for each element, in the order of `MOMENTS`."""
 
     def corrections(self, c: Values, steps: jax.Array) -> dict[str, jax.Array]:
         """The numbers that depend on the count of steps, this one included."""
@@ -55,6 +57,10 @@ class Rule(abc.ABC):
     @abc.abstractmethod
     def __call__(self, c: Values, g: jax.Array, old: Values) -> tuple[jax.Array, dict[str, Any]]:
         """What to subtract from the parameter, and the new moments."""
+
+    def on_coarse_moments(self, c: Values, g: jax.Array, old: Values) -> tuple[jax.Array, dict[str, Any]]:
+        """The same, for moments that are kept to about a tenth of their size."""
+        return self(c, g, old)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +92,10 @@ class RmsProp(Rule):
         return ("mu",) * self.centered + ("nu",) + ("trace",) * self.momentum
 
     def corrections(self, c: Values, steps: jax.Array) -> dict[str, jax.Array]:
-        return {"correction": _correction(c, "decay", steps)} if self.bias_correction else {}
+        if not self.bias_correction:
+            return {}
+        last = {"last_correction": _correction(c, "decay", jnp.maximum(steps - 1, 1))} if self.centered else {}
+        return {"correction": _correction(c, "decay", steps), **last}
 
     def __call__(self, c: Values, g: jax.Array, old: Values) -> tuple[jax.Array, dict[str, Any]]:
         correction = c.get("correction", 1)
@@ -100,6 +109,14 @@ class RmsProp(Rule):
         if self.momentum:
             change, new["trace"] = _with_momentum(c, old["trace"], change, self.nesterov)
         return change, new
+
+    def on_coarse_moments(self, c: Values, g: jax.Array, old: Values) -> tuple[jax.Array, dict[str, Any]]:
+        """A variance would cancel to nothing, so ``nu`` is kept with the square of the mean already taken off."""
+        if not self.centered:
+            return self(c, g, old)
+        change, new = self(c, g, {**old, "nu": old["nu"] + c.get("last_correction", 1) * jnp.square(old["mu"])})
+        variance = new["nu"] - c.get("correction", 1) * jnp.square(new["mu"])
+        return change, new | {"nu": jnp.where(variance < 0, 0, variance)}
 
 
 @dataclasses.dataclass(frozen=True)

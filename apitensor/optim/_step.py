@@ -1,20 +1,47 @@
-"""One step as a program: the norm, the numbers that all elements share, and an update for each bank."""
+"""One step as a program: the norm, the numbers that all elements share, and an update for each group of leaves."""
 
 import dataclasses
 import functools
-import itertools
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from apitensor._array.dtypes import working_dtype
+from apitensor._primitive.sharding import names_by_axis, varying_axes
+from apitensor.optim import _narrow
 from apitensor.optim._formula import Formula, clipping
-from apitensor.optim._layout import State
-from apitensor.optim._mask import Ranges
+from apitensor.optim._mask import Decayed
 from apitensor.optim._norm import global_norm
 from apitensor.optim._rules import Rule
-from apitensor.optim._update import Task, update_bank
+from apitensor.optim._state import RESIDUAL, holds_scales, scales_name
+from apitensor.optim._update import Task, in_launches, update_leaves
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Leaf:
+    gradient: jax.Array
+    parameter: jax.Array | None
+    kept: dict[str, jax.Array]  # by the field of the state
+    dtype: jnp.dtype = dataclasses.field(metadata={"static": True})  # of the parameter
+
+    @property
+    def is_narrow(self) -> bool:
+        return any(map(holds_scales, self.kept))
+
+    @property
+    def explicit_axes(self) -> frozenset[Hashable]:
+        """The mesh axes along which its update is cut. All that one launch gives varies along all of them."""
+        if self.is_narrow:
+            return frozenset(jax.tree.leaves(_narrow.kept_axes(self.codes)))
+        return frozenset(jax.tree.leaves([[*names_by_axis(jax.typeof(x))] for x in jax.tree.leaves(self)]))
+
+    @property
+    def codes(self) -> jax.Array:
+        """Of one of its moments of 8 bits."""
+        return next(x for name, x in self.kept.items() if scales_name(name) in self.kept)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,44 +49,85 @@ class Options:
     """What a step is compiled for. No number is among them, so a new rate needs no new program."""
 
     rule: Rule
-    decayed: tuple[Ranges, ...]  # for each leaf of the tree
+    decayed: tuple[Decayed, ...]  # for each leaf
+    norm_axes: tuple[Hashable, ...]
     skip_nonfinite: bool
     maximize: bool
     as_update: bool
     in_place: bool
 
 
+def widest(parameters: Sequence[Any]) -> jnp.dtype:
+    """The dtype of the norm, and of the numbers."""
+    return jnp.dtype("float64" if any(x.dtype == "float64" for x in parameters) else "float32")
+
+
 @functools.partial(jax.jit, static_argnums=0, inline=True)
 def optimizer_step(
-    options: Options, numbers: dict[str, Any], state: State, *leaves: jax.Array
-) -> tuple[list[jax.Array], State]:
-    """``leaves`` are the gradients, bank by bank, and then the parameters in the same order if there are any."""
-    banks, dtype, remaining = state.layout.banks, state.layout.widest, iter(leaves)
-    grads, params = ([list(itertools.islice(remaining, len(bank.members))) for bank in banks] for _ in range(2))
+    options: Options, numbers: dict[str, Any], counters: tuple[jax.Array, jax.Array], leaves: list[Leaf]
+) -> tuple[list[Any], list[jax.Array], list[dict[str, jax.Array]]]:
+    """The new counters, the result for each leaf, and what is kept for each."""
+    (count, skipped), dtype = map(jnp.asarray, counters), widest(leaves)
     c = {name: jnp.asarray(value, dtype) for name, value in numbers.items()}
-    c |= options.rule.corrections(c, jnp.asarray(state.count, dtype) + 1)
+    if "rate_factor" in c:
+        c["learning_rate"] *= c.pop("rate_factor")
+    c |= options.rule.corrections(c, count.astype(dtype) + 1)
+    if any(leaf.is_narrow for leaf in leaves):
+        c["phase"] = _narrow.phase_at(count).astype(dtype)
 
     norm, taken = None, jnp.asarray(True)
     if options.skip_nonfinite or "clip_norm" in c:
-        norm = global_norm(banks, grads, dtype)
+        norm = global_norm([leaf.gradient for leaf in leaves], dtype, options.norm_axes)
         if (limit := c.pop("clip_norm", None)) is not None:
             c |= clipping(norm, limit)
         if options.skip_nonfinite:
             taken = jnp.isfinite(norm)
             c["finite"] = taken.astype(dtype)
 
-    results, moments = [], []
-    for bank, gradients, parameters, old in zip(banks, grads, params, state.moments, strict=True):
-        working = working_dtype(bank.dtype)
-        formula = Formula(options.rule, bank.dtype, tuple(c), options.maximize, options.as_update)
-        task = Task(formula, bank.offsets, tuple(options.decayed[i] for i in bank.members), options.in_place)
-        if options.as_update and working == bank.dtype and not any(task.decayed):
-            parameters = []  # Nothing would read them.
-        scalars = (x.astype(working) for x in c.values())
-        new = update_bank(*scalars, *gradients, *parameters, *(old[name] for name in formula.moments), task=task)
-        results += new[: len(gradients)]
-        moments.append(dict(zip(formula.moments, new[len(gradients) :], strict=True)))
-    return results, State(_add(state.count, taken), _add(state.skipped, ~taken), norm, tuple(moments), state.layout)
+    results: list[Any] = [None if x.gradient.size else jnp.zeros_like(x.gradient, x.dtype) for x in leaves]
+    kept = [leaf.kept for leaf in leaves]
+    for members in _groups(leaves):
+        for i, (result, new) in _update(options, c, {i: leaves[i] for i in members}):
+            results[i], kept[i] = result, new
+    return [_add(count, taken), _add(skipped, ~taken), norm], results, kept
+
+
+def _groups(leaves: Sequence[Leaf]) -> list[list[int]]:
+    """The places of the leaves that one kernel can take. An empty leaf needs none."""
+    groups: dict[Hashable, list[int]] = {}
+    for i, leaf in enumerate(leaves):
+        if leaf.gradient.size:
+            kinds = tuple((x.dtype, varying_axes(x)) for x in jax.tree.leaves(leaf))
+            groups.setdefault((leaf.dtype, kinds, leaf.explicit_axes), []).append(i)
+    return list(groups.values())
+
+
+def _update(options: Options, c: dict[str, jax.Array], group: dict[int, Leaf]) -> Iterator[tuple[int, Any]]:
+    first = next(iter(group.values()))
+    formula = Formula(options.rule, first.dtype, tuple(c), options.maximize, options.as_update, first.is_narrow)
+    decays = "weight_decay" in c and any(options.decayed[i] for i in group)
+    task = Task(formula, (), not options.as_update or decays or RESIDUAL in first.kept, options.in_place)
+    scalars = [x.astype(working_dtype(first.dtype)) for x in c.values()]
+    for members in in_launches(task, {i: leaf.gradient.shape for i, leaf in group.items()}):
+        operands = [x for i in members for x in _operands(task, group[i])]
+        decayed = tuple(decays and options.decayed[i] for i in members)
+        new = iter(update_leaves(*scalars, *operands, task=dataclasses.replace(task, decayed=decayed)))
+        for i in members:
+            leaf = group[i]
+            result = _as_before(next(new), leaf.gradient if leaf.parameter is None else leaf.parameter, leaf)
+            yield i, (result, {name: _as_before(next(new), leaf.kept[name], leaf) for name in formula.kept})
+
+
+def _operands(task: Task, leaf: Leaf) -> list[Any]:
+    arrays: dict[str, Any] = {"gradient": leaf.gradient} | ({"parameter": leaf.parameter} if task.reads_params else {})
+    arrays |= {name: leaf.kept[name] for name in task.formula.kept}
+    if not leaf.is_narrow:
+        return list(arrays.values())
+    return [_narrow.in_blocks(x, leaf.codes, is_scales=holds_scales(name)) for name, x in arrays.items()]
+
+
+def _as_before(x: jax.Array, old: jax.Array, leaf: Leaf) -> jax.Array:
+    return _narrow.reshaped(x, old.shape, old, jax.typeof(old).sharding.spec) if leaf.is_narrow else x
 
 
 def _add(counter: jax.Array, flag: jax.Array) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Packed parameters and optimiser state in a file: one array for each parameter, whatever buffers they share."""
+"""Packed parameters and optimiser state in a file: one array for each parameter, whether they are packed or not."""
 
 import math
 from collections.abc import Callable
@@ -8,68 +8,49 @@ import jax
 import jax.numpy as jnp
 
 from apitensor._array.array import wrap
-from apitensor._array.boundary import unwrap
-from apitensor._stored_form import STORED_FORMS, Json, Part, Place, Shape, StoredForm, TreePath, dotted, places
-from apitensor.optim._layout import Layout, State, lay_out
-from apitensor.optim._packed import Packed, Slot, pack
-from apitensor.optim._trees import flatten
-
-_COUNTERS = ("count", "skipped", "grad_norm")
+from apitensor._array.boundary import unwrap, wrap_like
+from apitensor._stored_form import (
+    STORED_FORMS,
+    Json,
+    Part,
+    Place,
+    Shape,
+    StoredForm,
+    TreePath,
+    dotted,
+    is_handle,
+    key_of,
+    places,
+)
+from apitensor.optim._narrow import BYTE, scales_shape
+from apitensor.optim._packed import Contents, Packed, Slot, contents_of
+from apitensor.optim._rules import MOMENTS
+from apitensor.optim._state import COUNTERS, RESIDUAL, State, holds_scales, make_state, scales_name, trees_of
+from apitensor.optim._trees import TRAINABLE, flatten
 
 
 def _unpacked_shapes(packed: Packed) -> Any:
-    """The tree that was packed, with shapes for leaves."""
+    """The tree that was packed, with shapes for leaves. Those of a buffer that is None are boolean."""
 
     def leaf(slot: Slot | None) -> Any:
-        if slot is None or (buffer := packed.buffers[slot.buffer]) is None:
+        if slot is None:
             return None
-        struct = jax.ShapeDtypeStruct(slot.shape, buffer.dtype)
+        struct = jax.ShapeDtypeStruct(slot.shape, getattr(packed.buffers[slot.buffer], "dtype", bool))
         return wrap(struct) if slot.wrapped else struct
 
     return packed.contents.structure.unflatten(map(leaf, packed.contents.slots))
 
 
-def _parameter_shapes(layout: Layout) -> Any:
-    """The tree that a state was made for, with shapes for leaves."""
-    pairs = zip(layout.shapes, layout.dtypes, strict=True)
-    return layout.structure.unflatten(None if shape is None else jax.ShapeDtypeStruct(shape, d) for shape, d in pairs)
-
-
 def _places_of_packed(packed: Packed, path: TreePath) -> list[Place]:
-    shapes = {i: (sum(packed.contents.sizes(i)),) for i, buffer in enumerate(packed.buffers) if buffer is not None}
-    for i, shape in shapes.items():
-        _check_buffer(path, packed.buffers[i], shape)
-    parameters = iter(places(_unpacked_shapes(packed), path))
-    parts: dict[int, list[Part]] = {i: [] for i in shapes}
-    filled = dict.fromkeys(shapes, 0)
-    for slot in packed.contents.slots:
-        if slot is not None and slot.buffer in shapes:
-            parts[slot.buffer].append(Part(filled[slot.buffer], slot.shape, next(parameters)))
-            filled[slot.buffer] += math.prod(slot.shape)
-    return [Place(path, shape, tuple(parts[i])) for i, shape in shapes.items()]
-
-
-def _places_of_state(state: State, path: TreePath) -> list[Place]:
-    """The counters under their names, and a moment of a parameter under the moment's name and the parameter's path."""
-    layout = state.layout
-    found = [Place((*path, name)) for name in _COUNTERS if getattr(state, name) is not None]
-    shapes = {i: shape for i, shape in enumerate(layout.shapes) if shape is not None}
-    parameters = {
-        name: dict(zip(shapes, places(_parameter_shapes(layout), (*path, name)), strict=True))
-        for name in {name for moments in state.moments for name in moments}
-    }
-    for bank, moments in zip(layout.banks, state.moments, strict=True):
-        for name, buffer in sorted(moments.items()):
-            _check_buffer((*path, name), buffer, bank.shape)
-            members = zip(bank.members, bank.offsets, strict=True)
-            parts = tuple(Part(start, shapes[i], _not_empty(parameters[name][i])) for i, start in members)
-            found.append(Place((*path, name), bank.shape, parts))
-    return found
-
-
-def _not_empty(place: Place) -> Place:
-    """An empty parameter has no moments, whether it is packed or not."""
-    return place._replace(parts=place.parts and tuple(part for part in place.parts if math.prod(part.shape)))
+    parts: list[list[Part]] = [[] for _ in packed.buffers]
+    filled = [0] * len(parts)
+    for slot, place in zip(filter(None, packed.contents.slots), places(_unpacked_shapes(packed), path), strict=True):
+        parts[slot.buffer].append(Part(filled[slot.buffer], slot.shape, place))
+        filled[slot.buffer] += math.prod(slot.shape)
+    present = [i for i, buffer in enumerate(packed.buffers) if buffer is not None]
+    for i in present:
+        _check_buffer(path, packed.buffers[i], (filled[i],))
+    return [Place(path, (filled[i],), tuple(parts[i])) for i in present]
 
 
 def _check_buffer(path: TreePath, buffer: Any, shape: Shape) -> None:
@@ -81,40 +62,98 @@ def _check_buffer(path: TreePath, buffer: Any, shape: Shape) -> None:
 
 def _describe_packed(packed: Packed, describe: Callable[[Any], Json]) -> Json:
     stack = next((buffer.shape[:-1] for buffer in packed.buffers if buffer is not None), ())
-    return {"stack": stack, "tree": describe(_unpacked_shapes(packed))}
+    node, dtypes = (
+        {"stack": stack, "tree": describe(_unpacked_shapes(packed))},
+        [getattr(x, "dtype", None) for x in packed.buffers],
+    )
+    if len({dtype for dtype in dtypes if dtype is not None}) == len(dtypes):
+        return node
+    # As in the moments of mixed parameters, the dtypes do not tell the buffers apart.
+    members: list[list[str]] = [[] for _ in dtypes]
+    for slot, place in zip(filter(None, packed.contents.slots), places(_unpacked_shapes(packed)), strict=True):
+        members[slot.buffer].append(repr(place.path))
+    return node | {"buffers": [{"paths": x, "none": dtype is None} for x, dtype in zip(members, dtypes, strict=True)]}
 
 
 def _build_packed(node: Json, build: Callable[[Json], Any]) -> Packed:
-    with jax.enable_x64(True):
-        packed = jax.eval_shape(pack, build(node["tree"]))
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct((*node["stack"], *x.shape), x.dtype), packed)
+    tree = build(node["tree"])
+    leaves, structure = flatten(tree)
+    present, buffers = [x for x in leaves if x is not None], node.get("buffers")
+    labels = [x.dtype for x in present]
+    if buffers is not None:
+        numbers = {path: i for i, buffer in enumerate(buffers) for path in buffer["paths"]}
+        labels = [numbers[repr(place.path)] for place in places(tree)]
+    contents: Contents = contents_of(structure, leaves, labels)
+    dtypes = {label: x.dtype for label, x in zip(labels, present, strict=True)}
+    shapes = (
+        None
+        if buffers is not None and buffers[label]["none"]
+        else jax.ShapeDtypeStruct((*node["stack"], sum(contents.sizes(i))), dtype)
+        for i, (label, dtype) in enumerate(dtypes.items())
+    )
+    return Packed(tuple(shapes), contents)
+
+
+def _places_of_state(state: State, path: TreePath) -> list[Place]:
+    """Each tree under its name. The scales of packed parameters belong to a whole buffer, and go by its key."""
+    found = []
+    for name, tree in zip(state._fields, state, strict=True):
+        leaves = jax.tree.leaves_with_path(tree, is_leaf=is_handle)
+        if holds_scales(name):
+            found += [Place((*path, name, *map(key_of, keys))) for keys, _ in leaves]
+        else:
+            found += [_not_empty(place, x) for place, (_, x) in zip(places(tree, (*path, name)), leaves, strict=True)]
+    return found
+
+
+def _not_empty(place: Place, leaf: Any) -> Place:
+    """A file has no moments for an empty parameter, whether it is packed or not."""
+    if place.parts is None:
+        return place if math.prod(getattr(leaf, "shape", ())) else Place(place.path, leaf.shape, ())
+    return place._replace(parts=tuple(part for part in place.parts if math.prod(part.shape)))
 
 
 def _describe_state(state: State, describe: Callable[[Any], Json]) -> Json:
-    moments = {
-        bank.dtype.name: {name: buffer.dtype.name for name, buffer in sorted(buffers.items())}
-        for bank, buffers in zip(state.layout.banks, state.moments, strict=True)
-    }
-    return {
-        "params": describe(_parameter_shapes(state.layout)),
-        "moments": dict(sorted(moments.items())),
-        **{name: describe(getattr(state, name)) for name in _COUNTERS},
-    }
+    trees = {name: describe(tree) for name, tree in trees_of(state).items() if not holds_scales(name)}
+    counters = {name: describe(getattr(state, name)) for name in COUNTERS}
+    return counters | {"trees": trees, "scales": any(map(holds_scales, state._fields))}
 
 
 def _build_state(node: Json, build: Callable[[Json], Any]) -> State:
-    """In the layout that `init` would choose here and now."""
-    parameters, structure = flatten(build(node["params"]))
-    layout = lay_out(structure, list(map(unwrap, parameters)))
-    count, skipped, grad_norm = (build(node[name]) for name in _COUNTERS)
-    moments: Any = tuple(
-        {
-            name: jax.ShapeDtypeStruct(count.shape + bank.shape, jnp.dtype(dtype))
-            for name, dtype in node["moments"][bank.dtype.name].items()
-        }
-        for bank in layout.banks
+    counters = [build(node[name]) for name in COUNTERS]
+    stack = getattr(counters[0], "shape", ())
+    if "trees" not in node:
+        return make_state(counters, _trees_of_version_1(build(node["params"]), node["moments"], stack))
+
+    def scales(x: Any) -> Any:
+        if x.dtype != BYTE:
+            return None
+        return wrap_like(jax.ShapeDtypeStruct(stack + scales_shape(x.shape[len(stack) :]), BYTE), x)
+
+    trees = {name: build(tree) for name, tree in node["trees"].items()}
+    narrow = [name for name in trees if node["scales"] and name != RESIDUAL]
+    return make_state(
+        counters, trees | {scales_name(x): jax.tree.map(scales, trees[x], is_leaf=is_handle) for x in narrow}
     )
-    return State(count, skipped, grad_norm, moments, layout)
+
+
+def _trees_of_version_1(params: Any, dtypes: Json, stack: Shape) -> dict[str, Any]:
+    """``dtypes`` gives those of the moments by that of the parameter, unless all such parameters were empty."""
+    names = {name for moments in dtypes.values() for name in moments}
+
+    def tree(name: str) -> Any:
+        def leaf(x: Any) -> Any:
+            if x.dtype not in TRAINABLE or (name == RESIDUAL and x.dtype.itemsize > 2):
+                return None
+            dtype = dtypes.get(x.dtype.name, {}).get(name, jnp.promote_types(x.dtype, jnp.float32))
+            return jax.ShapeDtypeStruct(stack + x.shape, jnp.dtype(dtype))
+
+        return jax.tree.map(leaf, params)
+
+    residual = tree(RESIDUAL)
+    return {name: tree(name) for name in MOMENTS if name in names} | {
+        RESIDUAL: residual if jax.tree.leaves(residual) else None
+    }
 
 
 STORED_FORMS[Packed] = StoredForm("packed", _describe_packed, _build_packed, _places_of_packed)

@@ -9,6 +9,10 @@ import numpy as np
 from apitensor._array.array import Array
 from apitensor._array.boundary import unwrap
 from apitensor._array.intake import as_jax
+from apitensor._array.operands import KERNEL_FLOATS
+
+TRAINABLE = KERNEL_FLOATS | {jnp.dtype("float64")}
+FLOATS = "float16, bfloat16, float32 or float64"
 
 
 def is_leaf(node: Any) -> bool:
@@ -19,10 +23,12 @@ def flatten(tree: Any) -> tuple[list[Any], Any]:
     return jax.tree.flatten(tree, is_leaf=is_leaf)
 
 
-def paths(structure: Any) -> list[str]:
-    """The path of each leaf, as in ``['layers'][0].weight``."""
+def paths(structure: Any, *, simple: bool = False) -> list[str]:
+    """The path of each leaf, as in ``['layers'][0].weight`` or, if ``simple``, ``layers/0/weight``."""
     numbered = structure.unflatten(range(structure.num_leaves))
-    return [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(numbered)]
+    return [
+        jax.tree_util.keystr(x, simple=simple, separator="/" * simple) for x, _ in jax.tree.leaves_with_path(numbered)
+    ]
 
 
 def as_array(function: str, argument: str, structure: Any, index: int, leaf: Any) -> Any:

@@ -1,118 +1,143 @@
-"""The update of one bank of leaves as a JAX primitive: one launch on a GPU, and XLA elsewhere.
+"""The update of many leaves as a JAX primitive: one launch on a GPU, and XLA elsewhere.
 
-Its operands are the scalars, a gradient for each leaf, a parameter for each leaf (or none), and the moments.
+Its operands are the scalars and then, leaf by leaf, the gradient, perhaps the parameter, and what the state keeps. With
+moments of 8 bits, all of those are `_narrow.in_blocks`. It gives, leaf by leaf, the result and what the state keeps.
 """
 
 import dataclasses
 import functools
-import itertools
-import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from apitensor._array.operands import KERNEL_FLOATS
 from apitensor._primitive.definition import Rules, Shape, define_primitive, jvp_through
-from apitensor._primitive.sharding import Axes, resized
+from apitensor._primitive.sharding import Axes, SeparateAxes
 from apitensor.optim._formula import Formula
-from apitensor.optim._mask import Ranges, in_ranges
+from apitensor.optim._mask import Decayed, as_flags
+from apitensor.optim._narrow import BLOCK, BYTE
+from apitensor.optim._state import holds_scales
+
+MOST_BUFFERS = 496  # A launch takes 4 KB of arguments, and some of those are not leaves.
 
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """All that is static in the update of a bank."""
+    """All that is static in an update."""
 
     formula: Formula
-    offsets: tuple[int, ...]  # of each leaf in the moments
-    decayed: tuple[Ranges, ...]  # the elements of each leaf that weight decay applies to
+    decayed: tuple[Decayed, ...]  # for each leaf
+    reads_params: bool
     in_place: bool
 
-    def split(self, operands: Sequence[Any]) -> list[Sequence[Any]]:
-        """The scalars, the gradients, the parameters and the moments."""
-        scalars = len(self.formula.scalars)
-        bounds = 0, scalars, scalars + len(self.offsets), len(operands) - len(self.formula.moments), len(operands)
-        return [operands[low:high] for low, high in itertools.pairwise(bounds)]
+    @property
+    def reuses_params(self) -> bool:
+        return self.in_place and not self.formula.as_update
+
+    def split(self, operands: Sequence[Any]) -> tuple[Sequence[Any], list[tuple[Any, Any, Sequence[Any]]]]:
+        """The scalars; and for each leaf the gradient, the parameter or None, and what is kept."""
+        scalars, given = len(self.formula.scalars), 1 + self.reads_params
+        width = given + len(self.formula.kept)
+        leaves = (operands[start : start + width] for start in range(scalars, len(operands), width))
+        return operands[:scalars], [(x[0], x[1] if self.reads_params else None, x[given:]) for x in leaves]
 
 
-def only_kernel_floats(*operands: Shape, **_: Any) -> str | None:
-    wide = [x.dtype for x in operands if x.dtype not in KERNEL_FLOATS]
-    return f"the kernel takes bfloat16, float16 and float32, not {wide[0]}" if wide else None
+def in_launches(task: Task, shapes: Mapping[int, tuple[int, ...]]) -> list[list[int]]:
+    """The leaves, dealt out by shape. Launches thus tend to be alike, and then they compile once."""
+    buffers = 1 + task.reads_params + (not task.reuses_params) + len(task.formula.kept) * (2 - task.in_place)
+    count, by_shape = -(-len(shapes) // (MOST_BUFFERS // buffers)), sorted(shapes, key=shapes.__getitem__)
+    return [by_shape[first::count] for first in range(count)]
+
+
+def why_no_kernel(*operands: Shape, **_: Any) -> str | None:
+    from apitensor.pallas.mosaic import cards
+
+    wide = [x.dtype for x in operands if x.dtype not in KERNEL_FLOATS and x.dtype != BYTE]
+    return f"the kernel takes bfloat16, float16 and float32, not {wide[0]}" if wide else cards.why_no_kernels()
 
 
 def _shapes(*operands: Shape, task: Task) -> list[Shape]:
-    _, grads, _, moments = task.split(operands)
-    return [*(Shape(g.shape, task.formula.dtype) for g in grads), *moments]
+    return [x for g, _, kept in task.split(operands)[1] for x in (Shape(g.shape, task.formula.dtype), *kept)]
 
 
-def _kernel(*operands: jax.Array, task: Task, members: int, interpret: bool) -> list[jax.Array]:
+def _kernel(*operands: jax.Array, task: Task) -> list[jax.Array]:
     from apitensor.pallas.optim.update import update
 
     return update(
         task.formula,
         *task.split(operands),
-        offsets=task.offsets,
         decayed=task.decayed,
         dtype=task.formula.dtype,
-        reuse_params=task.in_place and not task.formula.as_update,
-        reuse_moments=task.in_place,
-        members=members,
-        interpret=interpret,
+        sharing=[BLOCK if holds_scales(name) else 1 for name in task.formula.kept],
+        reuse_params=task.reuses_params,
+        reuse_kept=task.in_place,
     )
 
 
-def _xla(*operands: jax.Array, task: Task, **_: Any) -> list[jax.Array]:
-    scalars, grads, params, moments = task.split(operands)
-    formulas = [
-        functools.partial(task.formula, scalars, in_ranges(ranges, g), g, p)
-        for ranges, g, p in zip(task.decayed, grads, params or [None] * len(grads), strict=True)
-    ]
-    if len(grads) == 1 or not moments:
-        pairs = [formula(moments) for formula in formulas]
-        return [*(result for result, _ in pairs), *pairs[0][1]]
-    bounds = [edge for offset, g in zip(task.offsets, grads, strict=True) for edge in (offset, offset + g.size)]
-    # Each leaf is followed by its padding.
-    parts = [list(lax.split(moment, np.diff([*bounds, moment.size]).tolist())) for moment in moments]
-    results = []
-    for leaf, (formula, g) in enumerate(zip(formulas, grads, strict=True)):
-        result, new = formula([part[2 * leaf].reshape(g.shape) for part in parts])
-        results.append(result)
-        for part, moment in zip(parts, new, strict=True):
-            part[2 * leaf] = moment.reshape(-1)
-    return [*results, *map(jnp.concatenate, parts)]
+@dataclasses.dataclass(frozen=True)
+class _WholeArrays:
+    """The `Elements` of XLA. A block is the last axis, and only the first ``size`` elements are real."""
+
+    size: int
+
+    def each(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return function(*arguments)
+
+    def places(self) -> jax.Array:
+        return lax.iota(jnp.int32, BLOCK)
+
+    def largest(self, integers: jax.Array) -> jax.Array:
+        if self.size % BLOCK:
+            is_real = jnp.arange(len(integers))[:, None] < self.size // BLOCK
+            integers = jnp.where(is_real | (self.places() < self.size % BLOCK), integers, 0)
+        return integers.max(-1, keepdims=True)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))  # so that leaves of one shape are traced once
+def _on_leaf(formula: Formula, decayed: Decayed, scalars: Any, g: jax.Array, p: Any, kept: Any) -> list[jax.Array]:
+    arrays, shapes = (as_flags(decayed, g), g, p, kept), [x.shape for x in (g, *kept)]
+    if not formula.is_narrow:
+        return formula(_WholeArrays(g.size), scalars, *arrays)
+
+    def by_block(x: Any) -> Any:
+        if isinstance(x, bool) or x.shape != g.shape:
+            return x if isinstance(x, bool) else x[..., None]
+        return x if g.ndim > 1 else jnp.pad(x, (0, -g.size % BLOCK)).reshape(-1, BLOCK)
+
+    results = zip(formula(_WholeArrays(g.size), scalars, *jax.tree.map(by_block, arrays)), shapes, strict=True)
+    return [x.reshape(shape) if g.ndim > 1 else x.ravel()[: shape[0]] for x, shape in results]
+
+
+def _xla(*operands: jax.Array, task: Task) -> list[jax.Array]:
+    scalars, leaves = task.split(operands)
+    pairs = zip(task.decayed, leaves, strict=True)
+    return [x for decayed, leaf in pairs for x in _on_leaf(task.formula, decayed, scalars, *leaf)]
 
 
 def _axes(*operands: Shape, task: Task) -> Axes:
-    """A leaf that has its moments to itself can be cut along any axis, unless only part of it decays."""
-    _, (leaf, *others), _, _ = task.split(operands)
-    is_uniform = not others and task.decayed[0] in ((), ((0, leaf.size),))
-    sides = operands, _shapes(*operands, task=task)
-    return Axes(*([tuple(axis if is_uniform else None for axis in range(x.ndim)) for x in side] for side in sides))
+    """Each leaf can be cut in its own way: along any axis but that within a block, unless only part of it decays."""
+    scalars, leaves = task.split(operands)
+    taken, given = [()] * len(scalars), []
+    for number, (decayed, (g, p, kept)) in enumerate(zip(task.decayed, leaves, strict=True)):
+        free = (g.ndim - task.formula.is_narrow) * isinstance(decayed, bool)
+        labels: Any = [tuple((number, axis) if axis < free else None for axis in range(x.ndim)) for x in (g, *kept)]
+        taken += [labels[0]] * (p is not None) + labels
+        given += labels
+    return SeparateAxes(taken, given)
 
 
-def _resized(sizes: Mapping[Hashable, int], *operands: Shape, task: Task) -> dict[str, Any]:
-    leaf = task.split(operands)[1][0]
-    if task.decayed != (((0, leaf.size),),):
-        return {}
-    size = math.prod(resized(leaf.shape, tuple(range(leaf.ndim)), sizes))
-    return {"task": dataclasses.replace(task, decayed=(((0, size),),))}
-
-
-update_bank = define_primitive(
+update_leaves = define_primitive(
     "update",
     Rules(
         shape=_shapes,
         xla=_xla,
         kernel=_kernel,
-        on_triton=True,
         jvp=functools.partial(jvp_through, _xla),
         axes=_axes,
-        resized=_resized,
-        unsupported=only_kernel_floats,
+        unsupported=why_no_kernel,
         multiple_results=True,
-        counts_members=True,
     ),
 )

@@ -71,13 +71,14 @@ def test_gradients_that_do_not_fit_are_named_and_nothing_is_lost(layer, kind, te
         ({"w": ONES}, "params['layer']['b'] is one leaf too many"),
         (
             {"w": ONES, "b": ONES},
-            "params['layer']['b'] is float32 of shape (2,); state was made for float32 of shape (3,)",
+            "params['layer']['b'] is float32 of shape (2,), so this optimiser needs trace float32[2] for it; "
+            "state holds trace float32[3]",
         ),
-        ({"w": ONES, "b": np.float16([1, 2])}, "state was made for float16 of shape (2,)"),
+        ({"w": ONES, "b": np.float16([1, 2])}, "state holds trace float32[2], residual float32[2]"),
     ],
 )
 def test_a_state_for_other_parameters_is_refused(layer, text):
-    opt = optim.sgd(1.0)
+    opt = optim.sgd(1.0, momentum=0.5)
     with raises(ValueError, text):
         opt.step(PARAMS, PARAMS, opt.init({"layer": layer}))
 
@@ -90,7 +91,7 @@ def test_a_leaf_inside_a_packed_tree_is_named():
 
 def test_a_state_of_another_kind_is_refused():
     opt, state = optim.adam(1.0), optim.sgd(1.0, momentum=0.5).init(PARAMS)
-    with raises(ValueError, "for params['layer']['b'] and the leaves stored with it, state holds {'trace'"):
+    with raises(ValueError, "state holds trace, residual; this optimiser needs mu, nu, residual"):
         opt.step(PARAMS, PARAMS, state)
     with raises(ValueError, "state.count has shape (1,)"):
         opt.step(PARAMS, PARAMS, jax.tree.map(lambda x: np.asarray(x)[None], state))

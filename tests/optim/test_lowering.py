@@ -13,11 +13,10 @@ GUARDS = {"clip_norm": 1.0, "skip_nonfinite": True}
 
 
 def lower(opt, params, method="step", transform=lambda function: function):
-    with xp.implementation("pallas"):  # as on a machine with a GPU
-        state = jax.eval_shape(transform(opt.init), params)
-    return lower_for_cuda(
-        transform(getattr(opt, method)), *((params, params, state) if method == "step" else (params, state, params))
-    )
+    state = jax.eval_shape(transform(opt.init), params)
+    arguments = (params, params, state) if method == "step" else (params, state, params)
+    with xp.implementation("pallas"):
+        return lower_for_cuda(transform(getattr(opt, method)), *arguments, on_triton=False)
 
 
 def leaves(dtype, *shapes):
@@ -28,7 +27,7 @@ def test_a_hundred_leaves_of_a_dtype_take_one_launch_for_each_pass():
     params = leaves("float32", *[(128, 64)] * 100) + leaves("bfloat16", (64,))
     text = lower(optim.adamw(0.1, clip_norm=1.0), params)
     assert sorted(kernels_in(text)) == ["norm", "norm", "update", "update"]
-    assert text.count("#stablehlo.output_operand_alias") == (100 + 2) + (1 + 3)  # parameters and moments, in place
+    assert text.count("#stablehlo.output_operand_alias") == 100 * 3 + 4  # parameters and moments, in place
 
 
 @pytest.mark.parametrize(
@@ -53,9 +52,3 @@ def test_vmap_adds_no_launch_and_no_loop():
     text = lower(optim.adam(0.1, **GUARDS), leaves("float32", (70_000, 32), (70_000, 64)), transform=jax.vmap)
     assert kernels_in(text) == ["norm", "update"]
     assert "stablehlo.while" not in text
-
-
-def test_leaves_are_read_by_address_except_under_vmap():
-    opt, params = optim.sgd(0.1, clip_norm=1.0), leaves("float32", (2, 32), (2, 64))
-    assert lower(opt, params).count("brx.idx") == 2
-    assert "brx.idx" not in lower(opt, params, transform=jax.vmap)

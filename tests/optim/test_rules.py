@@ -80,7 +80,8 @@ def test_arguments_and_defaults_are_those_of_optax(rule):
         return [(name, x.kind, x.default) for name, x in inspect.signature(function).parameters.items()]
 
     theirs = [(*x[:2], False) if x[0] == "eps_in_sqrt" else x for x in defaults(getattr(optax, rule))]
-    added = {"clip_norm": None, "skip_nonfinite": False, "maximize": False}
+    added = {"clip_norm": None, "skip_nonfinite": False, "maximize": False, "norm_axes": None}
+    added |= {"moment_bits": 32} if rule != "adagrad" else {}
     assert defaults(getattr(optim, rule)) == theirs + [(x, inspect.Parameter.KEYWORD_ONLY, added[x]) for x in added]
 
 
@@ -104,7 +105,7 @@ def test_a_moment_can_be_kept_in_16_bits(rule, argument, path):
     grads = jax.tree.map(lambda g: g[:20], GRADS)
     params, state = run(by_step, getattr(optim, rule)(0.01, **decay, **{argument: "bfloat16"}), PARAMS, grads)
     assert_trees_close(params, run(by_update, getattr(optax, rule)(0.01, **decay), PARAMS, grads)[0], 2e-3)
-    assert [leaf.size for leaf in jax.tree.leaves(state) if leaf.dtype == "bfloat16"] == [64]
+    assert [leaf.size for leaf in jax.tree.leaves(state) if leaf.dtype == "bfloat16"] == [32, 32]
 
 
 def test_optax_can_inject_the_hyperparameters():

@@ -34,10 +34,8 @@ def test_leaves_of_awkward_sizes_agree_with_optax(packed, path):
 
 def test_an_eager_step_writes_all_of_a_new_state(path):
     params, opt = [np.ones(33, np.float32), np.ones(2, np.float32)], optim.adagrad(1.0)
-    threes = jax.tree.map(lambda x: np.full(x.shape, 3, x.dtype), opt.init(params))  # in the padding too
-    new, state = opt.step(params, params, threes)
-    assert_trees_close(new, [x / 2 for x in params])
-    assert state.moments[0]["sum_of_squares"].tolist() == [4] * 33 + [3] * 31 + [4] * 2 + [3] * 30
+    new, state = opt.step(params, params, jax.tree.map(lambda x: np.full(x.shape, 3, x.dtype), opt.init(params)))
+    assert_trees_close((new, state.sum_of_squares), ([x / 2 for x in params], [4 * x for x in params]))
 
 
 def mixed_tree():
@@ -54,7 +52,7 @@ def test_a_tree_may_hold_anything_numeric(path):
 
 def test_an_update_leaves_integers_as_they_are():
     params, opt = {"x": np.float32(4), "steps": np.int32([7]), "none": None}, optim.sgd(0.5)
-    updates, _ = opt.update(params | {"steps": None}, opt.init(params))
+    updates, _ = opt.update(params | {"steps": None}, opt.init(params), params)
     assert_trees_close(updates, {"x": np.float32(-2), "steps": np.int32([0]), "none": None}, 0)
 
 
@@ -70,8 +68,7 @@ def test_a_tree_may_hold_2000_leaves():
     params, opt = list(np.arange(count, dtype=np.float32).reshape(-1, 1)), optim.sgd(0.5, momentum=0.5)
     new, state = opt.step(params, params, opt.init(params))
     np.testing.assert_array_equal(np.concatenate(new), np.arange(count) / 2)
-    traces = np.concatenate([moments["trace"] for moments in state.moments])
-    np.testing.assert_array_equal(traces[::32], np.arange(count))
+    np.testing.assert_array_equal(np.concatenate(state.trace), np.arange(count))
 
 
 @pytest.mark.gpu

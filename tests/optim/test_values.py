@@ -80,7 +80,9 @@ def test_a_skipped_step_changes_nothing_but_its_counter(path):
     state = before
     for skipped, bad in enumerate([np.inf, np.nan], start=1):
         after, state = opt.step(params, [np.float32([1, bad]), params[1]], state)
-        assert_trees_close((after, state.moments, state.count), (params, before.moments, before.count), 0)
+        assert_trees_close(
+            (after, state._replace(skipped=0, grad_norm=0)), (params, before._replace(skipped=0, grad_norm=0)), 0
+        )
         assert state.skipped == skipped
         np.testing.assert_equal(float(state.grad_norm), bad)
     assert_trees_close(opt.step(params, params, state)[0], opt.step(params, params, before)[0], 0)

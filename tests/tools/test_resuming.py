@@ -1,4 +1,4 @@
-"""Optimiser state in a file: by parameter path, in any layout, and exact enough to resume from."""
+"""Optimiser state in a file: by parameter path, packed or not, and exact enough to resume from."""
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +8,6 @@ import safetensors.numpy
 
 import apitensor as xp
 from apitensor import optim
-from apitensor.optim import _layout
 from tests.tools.samples import assert_identical
 
 ADAMW = optim.adamw(lambda count: 0.1 / (1 + count), weight_decay=0.1, clip_norm=1.0)
@@ -56,16 +55,13 @@ def test_moments_are_stored_under_their_parameters_paths(tmp_path):
     assert stored == {"count": 1, "skipped": 0, "mu.a": [1, 2], "mu.b.0": 4, "nu.a": [1, 4], "nu.b.0": 16}
 
 
-def test_state_moves_between_layouts(tmp_path, monkeypatch):
+def test_state_moves_between_packed_and_plain_parameters(tmp_path):
     params, state = train(ADAMW.step, parameters(), ADAMW.init(parameters()), [1])
-    xp.save(tmp_path / "first", state)
-    others = [ADAMW.init(optim.pack(params))]
-    monkeypatch.setattr(_layout, "_MOST_LEAVES_IN_A_BANK", 1)
-    others.append(ADAMW.init(params))
-    for like in others:
-        assert like.layout.banks != state.layout.banks
-        xp.save(tmp_path / "second", xp.load(tmp_path / "first", like=like))
-        assert_identical(xp.load(tmp_path / "second", like=state), state)
+    xp.save(tmp_path / "plain", state)
+    packed = xp.load(tmp_path / "plain", like=ADAMW.init(optim.pack(params)))
+    assert_identical(packed.mu.unpack(), state.mu)
+    xp.save(tmp_path / "packed", packed)
+    assert_identical(xp.load(tmp_path / "packed", like=state), state)
 
 
 @pytest.mark.parametrize(

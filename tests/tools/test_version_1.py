@@ -43,4 +43,6 @@ def contents():
 def test_a_file_of_version_1_opens(with_like):
     with jax.enable_x64(False):
         expected = contents()
+        if not with_like:  # This version does not say which moments belong to an `Array`.
+            expected["state"] = jax.tree.map(jnp.asarray, expected["state"], is_leaf=lambda x: isinstance(x, xp.Array))
         assert_identical(xp.load(FILE, like=expected if with_like else None), expected)

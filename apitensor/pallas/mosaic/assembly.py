@@ -97,16 +97,21 @@ def constants(values: Sequence[int], shape: tuple[int, ...]) -> jax.Array:
     return inline(make, [], [Shape(shape, jnp.int32)])[0]
 
 
-def address_of(ref: Any, *, shared: bool, written: bool, transforms: tuple[Any, ...] = ()) -> jax.Array:
-    """int32 for shared memory, int64 for global memory."""
+def addresses_of(
+    refs: Sequence[Any], *, shared: bool, written: Sequence[bool], transforms: tuple[Any, ...] = ()
+) -> list[jax.Array]:
+    """int32 for shared memory, int64 for global memory. All at once, since a launch may have hundreds."""
     result = Shape((), jnp.int32 if shared else jnp.int64)
 
-    def address(_: Any, ref: Any) -> Any:
-        return _as_array([llvm.ptrtoint(element_type(result.dtype), mgpu.utils.memref_ptr(ref))], result)
+    def addresses(_: Any, *refs: Any) -> list[Any]:
+        kind = element_type(result.dtype)
+        return [_as_array([llvm.ptrtoint(kind, mgpu.utils.memref_ptr(ref))], result) for ref in refs]
 
-    kind = plgpu.RefType(transforms, **({"write": written} if _compat.INLINE_CODE_DECLARES_WRITES else {}))
+    kinds = [
+        plgpu.RefType(transforms, **({"write": x} if _compat.INLINE_CODE_DECLARES_WRITES else {})) for x in written
+    ]
     result_type = plgpu.ShapeDtypeStruct((), result.dtype, layout=layout_of(()))
-    return plgpu.inline_mgpu(arg_types=[kind], return_type=result_type)(address)(ref)
+    return plgpu.inline_mgpu(arg_types=kinds, return_type=[result_type] * len(refs))(addresses)(*refs)
 
 
 def _bits(x: Any) -> int:

@@ -1,7 +1,7 @@
 """What the threads of a warp or a block work out together."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import jax
@@ -43,12 +43,15 @@ def from_thread(values: jax.Array, mode: Literal["down", "bfly"], distance: int)
     return assemble(text, [values], [Shape(values.shape, values.dtype)])[0]
 
 
-def sum_of_neighbours(values: jax.Array, threads: int) -> jax.Array:
-    """For each step, the sum of the vectors of each ``threads`` threads of a warp, in all of those."""
-    total = functools.reduce(functools.partial(on_each, lax.add), split(values, 2))
+def across_neighbours(operation: Callable[..., jax.Array], values: jax.Array, threads: int) -> jax.Array:
+    """For each step, the sum or maximum of the vectors of each ``threads`` threads of a warp, in all of those."""
+    total = functools.reduce(functools.partial(on_each, operation), split(values, 2))
     for bit in range(threads.bit_length() - 1):
-        total = on_each(lax.add, total, from_thread(total, "bfly", 1 << bit))
+        total = on_each(operation, total, from_thread(total, "bfly", 1 << bit))
     return total
+
+
+sum_of_neighbours = functools.partial(across_neighbours, lax.add)
 
 
 def sum_of_rows(values: jax.Array, across: int, scratch: Buffer) -> jax.Array:

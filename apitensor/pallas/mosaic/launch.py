@@ -13,7 +13,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from apitensor.pallas.arithmetic import Index, div_rem, round_up
-from apitensor.pallas.mosaic.assembly import Shape, address_of
+from apitensor.pallas.mosaic.assembly import Shape, addresses_of
 from apitensor.pallas.mosaic.card_memory import CardBuffer
 from apitensor.pallas.mosaic.cards import card, interpreting
 from apitensor.pallas.mosaic.emulation import EmulatedBuffer, emulate
@@ -139,7 +139,10 @@ class _Launch:
         def block(changed: Sequence[Any], *given: Any) -> None:
             (number, members), new = self._locate(lax.axis_index("block")), iter(given[len(operands) :])
             refs = [*given[: len(operands)], *(next(new) if ref is None else ref for ref in changed), *new]
-            buffers = [_in_global_memory(refs[i], i >= len(operands), *member) for i, member in enumerate(members)]
+            written = [i >= len(operands) for i in range(len(members))]
+            with jax.enable_x64(True):
+                starts = addresses_of(refs[: len(members)], shared=False, written=written)
+                buffers = [_in_global_memory(refs[i], starts[i], written[i], *x) for i, x in enumerate(members)]
             self.body(number, buffers, list(map(_in_shared_memory, refs[len(members) :], self.requests)))
 
         scratch = [
@@ -163,17 +166,16 @@ class _Launch:
         return run(*(None if isinstance(x, Shape) else x for x in results))
 
 
-def _in_global_memory(ref: Any, written: bool, x: Shape, alignment: int, member: Index) -> Buffer:
-    with jax.enable_x64(True):
-        start = address_of(ref, shared=False, written=written)
-        start += jnp.asarray(member).astype(jnp.int64) * (x.size * x.dtype.itemsize)
+def _in_global_memory(ref: Any, start: jax.Array, written: bool, x: Shape, alignment: int, member: Index) -> Buffer:
+    if isinstance(member, jax.Array):
+        start += member.astype(jnp.int64) * (x.size * x.dtype.itemsize)
     return CardBuffer(x.shape, x.dtype, alignment, start, "global" if written else "global.nc", ref, member)
 
 
 def _in_shared_memory(ref: Any, request: Shared | Arrivals) -> Any:
     if isinstance(request, Arrivals):
         return ref
-    start, x = address_of(ref, shared=True, written=True, transforms=_transforms(request)), _as_seen(request)
+    (start,), x = addresses_of([ref], shared=True, written=[True], transforms=_transforms(request)), _as_seen(request)
     return CardBuffer(x.shape, x.dtype, VECTOR_BYTES, start, "shared", ref)
 
 

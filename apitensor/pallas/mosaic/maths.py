@@ -46,10 +46,12 @@ def evaluate(function: ScalarFunction, *arguments: jax.Array) -> list[jax.Array]
     return _evaluate(function.jaxpr, [convert(x, v.aval.dtype) for x, v in zip(arguments, variables, strict=True)])
 
 
-def on_each(function: Callable[..., jax.Array], *arguments: jax.Array) -> jax.Array:
-    """A function of scalars, on scalars and arrays of one shape."""
+def on_each(function: Callable[..., Any], *arguments: Any) -> Any:
+    """A function of scalars, on scalars and arrays of one shape. It may take and give pytrees of them."""
     with jax.enable_x64(True):
-        return _evaluate(jax.make_jaxpr(function)(*(Shape((), x.dtype) for x in arguments)).jaxpr, arguments)[0]
+        scalars = jax.tree.map(lambda x: Shape((), x.dtype), arguments)
+        traced, results = jax.make_jaxpr(function, return_shape=True)(*scalars)
+        return jax.tree.unflatten(jax.tree.structure(results), _evaluate(traced.jaxpr, jax.tree.leaves(arguments)))
 
 
 def convert(x: jax.Array, dtype: Any) -> jax.Array:

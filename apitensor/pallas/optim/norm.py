@@ -1,35 +1,37 @@
 """Sums over many leaves in one launch, for the norm of a gradient.
 
-A block reads one tile of one leaf and writes its few partial sums, which XLA then adds in a fixed order, so the result
-is the same on every run. Memory bandwidth is the limit.
+A block reads one tile of one leaf, and each warp writes its few partial sums. XLA then adds those in a fixed order, so
+the result is the same on every run. Memory bandwidth is the limit.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from apitensor.pallas.optim.leaves import Plan, Tile, Tuning, apart
-from apitensor.pallas.triton.launch import Buffer
+from apitensor.pallas.mosaic.assembly import THREADS, Shape
+from apitensor.pallas.mosaic.exchange import sum_of_neighbours
+from apitensor.pallas.mosaic.many import Tiled, launch_on_tiles
+from apitensor.pallas.mosaic.maths import on_each
+from apitensor.pallas.mosaic.memory import Buffer
+from apitensor.pallas.mosaic.registers import WARP, lanes, split
+from apitensor.pallas.optim.tile import Tile
 
-# Tuned on an H200, with the float32 gradients of GPT-2, ResNet-50 and 448 adapter matrices.
-_TUNING = Tuning(width=2048, warps=4, digit_bits=2)
+_TILE = 4096  # elements; tuned on an H100, with the float32 gradients of GPT-2, ResNet-50 and 448 adapter matrices
+_WARPS = THREADS // WARP
 
 
-def partial_sums(
-    terms: Callable[[jax.Array], Sequence[jax.Array]], leaves: Sequence[jax.Array], *, members: int, interpret: bool
-) -> jax.Array:
-    """``[len(terms(x)), blocks]``: each block's float32 sum of each term. The terms of 0 must be 0."""
+def partial_sums(terms: Callable[[jax.Array], Sequence[jax.Array]], leaves: Sequence[jax.Array]) -> jax.Array:
+    """``[len(terms(x)), parts]``: float32 sums of each term over leaves of one dtype. The terms of 0 must be 0."""
 
-    def body(tile: Tile, leaves: list[Buffer], sums: Buffer) -> None:
-        (values,) = tile.load(leaves)
-        for row, total in enumerate(
-            apart(tile.block, lambda: [term.sum() for term in terms(values.astype(jnp.float32))])
-        ):
-            sums.store(row, tile.block, value=total)
+    def kernel(block: jax.Array, count: jax.Array, leaf: Buffer, sums: Buffer) -> None:
+        (values,) = Tile([leaf], count, [x.size for x in leaves]).load([leaf])
+        for row, term in enumerate(on_each(lambda x: terms(x.astype(jnp.float32)), values)):
+            total = sum_of_neighbours(on_each(lambda *steps: functools.reduce(lax.add, steps), *split(term, 0)), WARP)
+            sums.store(row, block * _WARPS + (lanes() >> 5), value=total, mask=lanes() & (WARP - 1) == 0)
 
-    plan = Plan([leaf.size for leaf in leaves], _TUNING)
-    rows = len(jax.eval_shape(terms, jax.ShapeDtypeStruct((), jnp.float32)))
-    shape = jax.ShapeDtypeStruct((rows, plan.blocks), jnp.float32)
-    flat = [leaf.reshape(-1) for leaf in leaves]
-    return plan.launch("norm", body, [flat], [], shape, members=members, interpret=interpret)
+    tiled = Tiled([x.reshape(-1) for x in leaves], _TILE)
+    rows = len(jax.eval_shape(terms, Shape((), jnp.float32)))
+    return launch_on_tiles("norm", kernel, [tiled], [Shape((rows, tiled.first_blocks()[-1] * _WARPS), jnp.float32)])[0]

@@ -1,76 +1,148 @@
 """An optimiser's update of many leaves in one launch.
 
-A block owns one tile of one leaf. It reads the gradient, the parameters and the moments once and writes the last two
-once, so memory bandwidth is the limit.
+A block owns one tile of one leaf. It reads the gradient, the parameters and the state once and writes the last two
+once, so memory bandwidth is the limit. Elements that share a scale lie in neighbouring threads of one warp.
 """
 
+import dataclasses
+import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
-from apitensor.pallas.optim.leaves import Plan, Ranges, Tile, Tuning, apart
-from apitensor.pallas.triton.launch import Buffer
+from apitensor._formula.approximation import approximately
+from apitensor.pallas.arithmetic import quotient
+from apitensor.pallas.mosaic.assembly import Shape
+from apitensor.pallas.mosaic.exchange import across_neighbours
+from apitensor.pallas.mosaic.launch import InPlace
+from apitensor.pallas.mosaic.many import Tiled, launch_on_tiles
+from apitensor.pallas.mosaic.maths import on_each
+from apitensor.pallas.mosaic.memory import Buffer
+from apitensor.pallas.mosaic.registers import full, places_in_vectors, repeated, split
+from apitensor.pallas.optim.tile import Tile
 
-# Tuned on an H200, with AdamW on GPT-2, ResNet-50 and 448 adapter matrices.
-_TUNING = Tuning(width=1024, warps=8, digit_bits=4)
+# In elements, by whether any share a scale. Tuned on an H100, with AdamW on GPT-2, ResNet-50 and 448 adapter matrices.
+_TILE = {False: 1024, True: 1024}
+
+Decayed = bool | Sequence[int]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Elements:
+    """What a formula needs of a tile in which each ``sharing`` neighbours have one scale."""
+
+    tile: Tile
+    sharing: int
+
+    def each(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return on_each(approximately(function), *arguments)  # The rules divide only by roots, which are in range.
+
+    def positions(self) -> jax.Array:
+        return repeated(self.tile.starts, self.tile.length) + places_in_vectors(self.tile.shape)
+
+    def places(self) -> jax.Array:
+        return self.positions() & (self.sharing - 1)
+
+    def largest(self, integers: jax.Array) -> jax.Array:
+        real = on_each(lambda x, at, count: jnp.where(at < count, x, 0), integers, self.positions(), self.tile.count)
+        return repeated(across_neighbours(lax.max, real, self.sharing // self.tile.length), self.tile.length)
+
+    def load(self, buffers: Sequence[Buffer]) -> list[jax.Array]:
+        """Those that hold scales come last."""
+        tile, own = self.tile, [x for x in buffers if len(x) == math.prod(self.tile.shape)]
+        scales = [
+            x.load(quotient(tile.starts, self.sharing), mask=tile.starts < tile.count) for x in buffers[len(own) :]
+        ]
+        return [*tile.load(own), *(repeated(x, tile.length) for x in scales)]
+
+    def store(self, buffer: Buffer, value: jax.Array) -> None:
+        if len(buffer) == math.prod(self.tile.shape):
+            return self.tile.store(buffer, value)
+        starts = self.tile.starts
+        is_first = (starts < self.tile.count) & (starts & (self.sharing - 1) == 0)
+        buffer.store(quotient(starts, self.sharing), value=split(value, 2)[0], mask=is_first)
+
+
+def _edges(decayed: Sequence[Decayed], gradients: Tiled) -> np.ndarray:
+    """Where decay starts and stops in turn: a row of blocks, a row of positions in their tiles, and a row that tells
+    where each block's edges end. The columns are a power of two, and the last is past every block.
+    """
+    firsts = gradients.first_blocks()
+    found: list[tuple[int, int]] = []
+    for first, leaf in zip(firsts, decayed, strict=False):
+        own = [0] * leaf if isinstance(leaf, bool) else list(leaf)
+        if len(found) % 2:  # The leaf before ends decayed.
+            own = own[1:] if own[:1] == [0] else [0, *own]
+        found += [divmod(first * gradients.length + edge, gradients.length) for edge in own]
+    blocks, positions = np.array(found + [(firsts[-1], 0)] * ((1 << len(found).bit_length()) - len(found))).T
+    return np.stack([blocks, positions, np.searchsorted(blocks, blocks, side="right")]).astype(np.int32)
+
+
+def _is_decayed(block: jax.Array, positions: jax.Array, edges: Buffer) -> jax.Array:
+    """By whether the number of edges up to an element is odd."""
+    before = jnp.zeros((), jnp.int32)
+    for level in reversed(range(edges.shape[1].bit_length() - 1)):
+        further = before + np.int32(1 << level)
+        before = lax.select(edges.load(0, further - 1) < block, further, before)
+    end = lax.select(edges.load(0, before) == block, edges.load(2, before), before)
+
+    def count(edge: jax.Array, passed: jax.Array) -> jax.Array:
+        return on_each(lambda passed, at, edge: passed + (at >= edge), passed, positions, edges.load(1, edge))
+
+    return lax.fori_loop(before, end, count, full(positions.shape, before, jnp.int32)) & 1 != 0
 
 
 def update(
-    formula: Callable[..., tuple[jax.Array, list[jax.Array]]],
+    formula: Callable[..., list[jax.Array]],
     scalars: Sequence[jax.Array],
-    grads: Sequence[jax.Array],
-    params: Sequence[jax.Array],
-    moments: Sequence[jax.Array],
+    leaves: Sequence[tuple[jax.Array, jax.Array | None, Sequence[jax.Array]]],
     *,
-    offsets: Sequence[int],
-    decayed: Sequence[Ranges],
+    decayed: Sequence[Decayed],
     dtype: jnp.dtype,
+    sharing: Sequence[int],
     reuse_params: bool,
-    reuse_moments: bool,
-    members: int,
-    interpret: bool,
+    reuse_kept: bool,
 ) -> list[jax.Array]:
-    """A result of ``dtype`` for each gradient, and then the new moments, in which ``offsets`` place the leaves.
+    """Leaf by leaf, ``formula(elements, scalars, decayed, *leaf)``: a result of ``dtype``, and what is kept anew.
 
-    ``formula(scalars, decayed, gradient, parameter or None, moments)`` gives a result and the new moments.
+    A leaf is a gradient, a parameter or None, and what is kept, each element of which serves ``sharing`` neighbours.
+    ``decayed`` is a flag for each leaf, or the positions in it where decay starts and stops in turn.
     """
-    count = len(grads)
+    length = _TILE[max(sharing, default=1) > 1]
+    flat = jax.tree.map(jnp.ravel, leaves)
+    gradients, parameters = (Tiled([leaf[i] for leaf in flat], length) for i in range(2))
+    kept = [Tiled([leaf[2][i] for leaf in flat], length // shared) for i, shared in enumerate(sharing)]
+    has_params, is_uniform = leaves[0][1] is not None, set(decayed) in ({True}, {False})
 
-    def body(
-        tile: Tile,
-        params: list[Buffer],
-        grads: list[Buffer],
-        moments: list[Buffer],
-        scalars: Buffer,
-        *results: Buffer,
-    ) -> None:
-        # A tail carries over the padding behind it, so that a new buffer is written in full.
-        slot = tile.shared_position < moments[0].shape[0] if moments and tile.is_tail else tile.mask
-        old = [moment.load(tile.shared_position, mask=slot) for moment in moments]
-        gradient, parameter = tile.load(grads, params) if params else (*tile.load(grads), None)
+    # What is reused is read from its result.
+    sources = [gradients, *[parameters] * (has_params and not reuse_params), *([] if reuse_kept else kept)]
+    tables = [jnp.stack(scalars), *([] if is_uniform else [jnp.asarray(_edges(decayed, gradients))])]
+    results = [_result(parameters if reuse_params else gradients, dtype, reuse_params)]
+    results += [_result(x, x.arrays[0].dtype, reuse_kept) for x in kept]
 
-        def compute() -> tuple[jax.Array, list[jax.Array]]:
-            numbers = [scalars.load(i) for i in range(scalars.shape[0])]
-            result, new = formula(numbers, tile.marked, gradient, parameter, old)
-            if tile.is_tail:
-                new = [jnp.where(tile.mask, after, before) for after, before in zip(new, old, strict=True)]
-            return result, new
+    def kernel(block: jax.Array, count: jax.Array, *buffers: Buffer) -> None:
+        (gradient, *read), (numbers, *edges) = buffers[: len(sources)], buffers[len(sources) : -len(results)]
+        written = buffers[-len(results) :]
+        tile = Tile([x for x in (gradient, *read, *written) if len(x) == length], count, [g.size for g, *_ in flat])
+        elements = _Elements(tile, max(sharing, default=1))
+        c = [numbers.load(i) for i in range(len(numbers))]
+        g, *old = elements.load([gradient, *written[:reuse_params], *read, *written[1:] * reuse_kept])
+        p = old.pop(0) if has_params else None
+        decays = decayed[0] if is_uniform else _is_decayed(block, elements.positions(), *edges)
+        for buffer, value in zip(written, formula(elements, c, decays, g, p, old), strict=True):
+            elements.store(buffer, value)
 
-        result, new = apart(tile.block, compute)
-        for buffer, moment in zip(results[count:], new, strict=True):
-            buffer.store(tile.shared_position, value=moment, mask=slot)
-        tile.store(results[:count], result)
+    outputs = zip(*launch_on_tiles("update", kernel, [*sources, *tables], results), strict=True)
+    return [
+        x.reshape(like.shape)
+        for new, (g, _, old) in zip(outputs, leaves, strict=True)
+        for x, like in zip(new, (g, *old), strict=True)
+    ]
 
-    aliases = {i: i for i in range(count)} if reuse_params else {}
-    if reuse_moments:
-        aliases |= {len(params) + count + i: count + i for i in range(len(moments))}
-    *sources, flat_moments = ([x.reshape(-1) for x in arrays] for arrays in (params, grads, moments))
-    shapes = [jax.ShapeDtypeStruct((g.size,), dtype) for g in grads]
-    shapes += [jax.ShapeDtypeStruct((moment.size,), moment.dtype) for moment in moments]
-    plan = Plan([g.size for g in grads], _TUNING, offsets, decayed)
-    shared = [flat_moments, jnp.stack(scalars)]
-    results = plan.launch(
-        "update", body, sources, shared, shapes, members=members, interpret=interpret, aliases=aliases
-    )
-    return [result.reshape(like.shape) for result, like in zip(results, (*grads, *moments), strict=True)]
+
+def _result(like: Tiled, dtype: jnp.dtype, in_place: bool) -> Tiled:
+    return Tiled([InPlace(x) if in_place else Shape(x.shape, dtype) for x in like.arrays], like.length)
