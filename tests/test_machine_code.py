@@ -52,6 +52,16 @@ def test_ragged(compile_kernels, dtype, width, pairs, precision):
     assert compile_kernels(jax.value_and_grad(loss, (1, 2)), *shapes) >= 11
 
 
+def test_segments(compile_kernels):
+    def loss(values, flags, offsets, ids):
+        r = ragged.Ragged(values, offsets)
+        counts = ragged.Ragged(flags, offsets).take(ids, capacity=30).sum()
+        return (r.take(ids, capacity=10**6).softmax().max() * counts).sum()
+
+    shapes = ((999, 72), "bfloat16"), ((30, 1), "bool"), ((20,), "int32"), ((9000,), "int32")
+    assert compile_kernels(jax.value_and_grad(loss), *shapes) >= 15
+
+
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "bfloat16", "float32", "int64", "float64"])
 def test_slices(compile_kernels, dtype):
     def run(a, c, i):

@@ -109,6 +109,15 @@ def working_dtype(dtype: DType) -> DType:
     return float32 if dtype in HALF else dtype
 
 
+def summed_dtype(dtype: DType) -> DType:
+    """That of a sum or product: integers are widened to the default width."""
+    if dtype.kind not in "biu" or dtype in WIDE:
+        return dtype
+    if dtype.kind == "u":
+        return uint64 if jax.enable_x64.value else uint32
+    return default_dtype(INTEGER)
+
+
 def floating_dtype(dtype: DType) -> DType:
     """`dtype` if it is real or complex, else the float that JAX turns it into."""
     if rank_of(dtype) >= REAL:

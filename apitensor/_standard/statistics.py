@@ -16,7 +16,6 @@ from apitensor._array.dtypes import (
     COMPLEX,
     INTEGER,
     REAL,
-    WIDE,
     DType,
     DTypeLike,
     as_dtype,
@@ -37,12 +36,7 @@ def total_dtype(function: str, x: Any, dtype: DTypeLike | None) -> DType:
     """The dtype of a sum or product: the one named, else that of `x` with integers widened to the default width."""
     if dtype is not None:
         return as_dtype(function, dtype)
-    own = peek_array(function, x).dtype
-    if own.kind not in "biu" or own in WIDE:
-        return own
-    if own.kind == "u":
-        return dtypes.uint64 if jax.enable_x64.value else dtypes.uint32
-    return dtypes.default_dtype(dtypes.INTEGER)
+    return dtypes.summed_dtype(peek_array(function, x).dtype)
 
 
 def terms(function: str, x: jax.Array, dtype: DType) -> jax.Array:

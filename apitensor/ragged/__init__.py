@@ -3,7 +3,7 @@
 from apitensor.ragged._match.functions import match_matrix, match_size
 from apitensor.ragged._match.matches import Matches
 from apitensor.ragged._maxsim.functions import maxsim
-from apitensor.ragged._ragged import Ragged
+from apitensor.ragged._ragged import Ragged, concat
 from apitensor.ragged._topk.functions import match_topk, topk_mean
 
-__all__ = ["Matches", "Ragged", "match_matrix", "match_size", "match_topk", "maxsim", "topk_mean"]
+__all__ = ["Matches", "Ragged", "concat", "match_matrix", "match_size", "match_topk", "maxsim", "topk_mean"]

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from apitensor._array.boundary import ArrayLike, unwrap
@@ -13,9 +12,10 @@ from apitensor._array.dtypes import working_dtype
 from apitensor._array.intake import as_jax
 from apitensor._array.operands import check_real_floating
 from apitensor._formula.scalar_function import ScalarFunction, trace_elementwise
-from apitensor.ragged._offsets import as_integers, check_count, check_offsets, on_device
+from apitensor.ragged._offsets import check_count
 from apitensor.ragged._ragged import Ragged
 from apitensor.ragged._room import Room
+from apitensor.ragged._segments.rows import Rows
 
 
 def check_sequences(function: str, argument: str, sequences: Ragged) -> tuple[jax.Array, jax.Array]:
@@ -26,11 +26,7 @@ def check_sequences(function: str, argument: str, sequences: Ragged) -> tuple[ja
     if values.ndim != 2 or offsets.ndim != 1:
         raise ValueError(f"{function}: {argument}.values has shape {values.shape}; it must be [capacity, width]")
     check_real_floating(function, **{argument: values})
-    # A pytree can be rebuilt from any leaves, so the checks of Ragged itself are not enough.
-    checked = as_integers(function, f"{argument}.offsets", offsets)
-    if isinstance(checked, np.ndarray):
-        check_offsets(function, f"{argument}'s offsets", checked, len(values))
-    return values, offsets if isinstance(offsets, jax.Array) and offsets.dtype == jnp.int32 else on_device(checked)
+    return Rows.checked(function, values, offsets, f"{argument}'s offsets")[:2]
 
 
 def check_paired(function: str, **sides: Ragged) -> None:

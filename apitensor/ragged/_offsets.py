@@ -1,6 +1,6 @@
 """Offsets and lengths: checked on the host when they are concrete, and turned into a verdict when they are traced."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,9 +9,10 @@ import numpy as np
 from jax import lax
 from jax.core import Tracer
 
-from apitensor._array.arguments import as_int
+from apitensor._array.arguments import as_count, as_int
 from apitensor._array.boundary import unwrap
-from apitensor._array.dtypes import int32, missing_value
+from apitensor._array.dtypes import SCALAR_RANKS, int32, missing_value
+from apitensor._array.intake import as_jax, storable
 from apitensor._array.positions import saturated
 from apitensor._primitive.report import report_unless
 from apitensor.pallas.ragged.pairs import MOST_ENTRIES, PairShape
@@ -50,6 +51,34 @@ def check_count(function: str, what: str, count: int) -> None:
         )
 
 
+def check_rows_alike(function: str, argument: str, parts: Sequence[Any]) -> None:
+    for index, part in enumerate(parts):
+        if part.shape[1:] != parts[0].shape[1:]:
+            raise ValueError(
+                f"{function}: {argument}[{index}] has rows of shape {part.shape[1:]} and {argument}[0] of "
+                f"{parts[0].shape[1:]}; all rows must have one shape"
+            )
+
+
+def as_capacity(function: str, capacity: int | None, rows: int) -> int:
+    capacity = rows if capacity is None else as_count(function, "capacity", capacity)
+    if capacity < rows:
+        raise ValueError(f"{function}: capacity is {capacity}; it must be at least {rows}, the number of rows")
+    check_count(function, "the capacity", capacity)
+    return capacity
+
+
+def as_filler(function: str, argument: str, value: Any, dtype: jnp.dtype) -> jax.Array | np.ndarray:
+    """A scalar that stands in for elements of ``dtype``, refused if that would change its kind or range."""
+    value = unwrap(value)
+    if type(value) in SCALAR_RANKS:
+        return np.zeros((), dtype) if value == 0 else storable(f"{function}: {argument}", value, dtype)
+    value = as_jax(function, argument, value)
+    if value.ndim:
+        raise ValueError(f"{function}: {argument} has shape {value.shape}; it must be a scalar")
+    return storable(f"{function}: {argument}", value, dtype)
+
+
 def check_offsets(function: str, argument: str, offsets: np.ndarray, capacity: int) -> None:
     if offsets[0] != 0:
         raise ValueError(f"{function}: {argument} start at {offsets[0]}; they must start at 0")
@@ -73,6 +102,25 @@ def sequence_index(function: str, index: Any, *offsets: jax.Array) -> int:
     return index % count
 
 
+def selected_ids(function: str, index: Any, offsets: jax.Array) -> np.ndarray | None:
+    """The sequences that a slice, a vector of ids or a mask selects; None for what can only be one integer."""
+    if not (isinstance(index, slice | list | range) or getattr(index, "ndim", 0) > 0):
+        return None
+    if any(isinstance(x, Tracer) for x in (offsets, *jax.tree.leaves(index))):
+        raise TypeError(f"{function}: the index or the offsets are traced, so the result has no known size; use take")
+    count = len(offsets) - 1
+    if isinstance(index, slice):
+        return np.arange(*index.indices(count))
+    ids = np.asarray(unwrap(index), None if len(index) else np.int32)
+    if ids.dtype != bool:
+        return ids
+    if ids.shape != (count,):
+        raise IndexError(
+            f"{function}: the mask has shape {ids.shape}; it must have one entry for each of {count} sequences"
+        )
+    return np.flatnonzero(ids)
+
+
 def offsets_hold(offsets: jax.Array, capacity: int) -> jax.Array:
     return (offsets[0] == 0) & jnp.all(offsets[1:] >= offsets[:-1]) & (offsets[-1] <= capacity)
 
@@ -86,6 +134,15 @@ def report_offsets(function: str, argument: str, offsets: jax.Array, capacity: i
 def running_total(counts: jax.Array) -> jax.Array:
     """Offsets from lengths."""
     return jnp.concatenate([jnp.zeros(1, jnp.int32), jnp.cumsum(counts, dtype=jnp.int32)])
+
+
+def offsets_of_lengths(function: str, lengths: jax.Array, longest: int, capacity: int) -> tuple[jax.Array, jax.Array]:
+    """Offsets, and whether the lengths were good. If not, the offsets are bad too, so nothing made from them passes."""
+    offsets = running_total(lengths)
+    in_range, fits = jnp.all((lengths >= 0) & (lengths <= longest)), offsets_hold(offsets, capacity)
+    report_unless(in_range, f"{function}: a length is negative or above {longest}")
+    report_unless(fits, f"{function}: the lengths add up to more than the capacity of {capacity} rows")
+    return jnp.where(in_range & fits, offsets, -1), in_range & fits
 
 
 def locate(offsets: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -115,12 +172,18 @@ def missing_unless(valid: jax.Array, values: jax.Array) -> jax.Array:
     return jnp.where(valid, values, missing_value(values.dtype))
 
 
-def map_rows(function: Callable[[jax.Array], jax.Array], values: jax.Array, count: jax.Array) -> jax.Array:
-    """``function(values)`` in the first ``count`` rows and 0 in the others, which reach no gradient."""
-    real = lax.iota(jnp.int32, len(values)) < count
-    # Zeros could give the function's own parameters a gradient of 0 × inf. A real row is as safe as the data.
-    stand_in = jnp.where(count > 0, lax.stop_gradient(values[:1]), jnp.ones((), values.dtype))
-    results = function(jnp.where(per_row(real, values), values, stand_in))
+def map_rows(function: Callable[[Any], jax.Array], values: Any, count: jax.Array) -> jax.Array:
+    """``function(values)`` in the first ``count`` rows and 0 in the others, which reach no gradient.
+
+    ``values`` is an array, or a pytree of equally long ones.
+    """
+    real = lax.iota(jnp.int32, len(jax.tree.leaves(values)[0])) < count
+
+    def made_safe(x: jax.Array) -> jax.Array:
+        # Zeros could give the function's own parameters a gradient of 0 × inf. A real row is as safe as the data.
+        return jnp.where(per_row(real, x), x, jnp.where(count > 0, lax.stop_gradient(x[:1]), jnp.ones((), x.dtype)))
+
+    results = function(jax.tree.map(made_safe, values))
     return jnp.where(per_row(real, results), results, jnp.zeros((), results.dtype))
 
 

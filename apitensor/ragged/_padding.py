@@ -1,69 +1,53 @@
 """Between padded batches and ragged ones."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
-from apitensor._array.boundary import unwrap
-from apitensor._array.dtypes import SCALAR_RANKS
-from apitensor._array.intake import as_jax, storable
 from apitensor._primitive.report import report_unless
 from apitensor.pallas.ragged.pairs import PairShape
 from apitensor.ragged._offsets import (
     lay_out_pairs,
-    locate,
     missing_unless,
     offsets_hold,
+    offsets_of_lengths,
+    per_row,
     report_offsets,
     running_total,
     take_rows,
 )
+from apitensor.ragged._segments.editing import moved
 
 
-def as_fill(fill: Any, dtype: jnp.dtype) -> jax.Array | np.ndarray:
-    """The ``fill`` of `to_padded`, refused if ``dtype`` would change its kind or range."""
-    fill = unwrap(fill)
-    if type(fill) in SCALAR_RANKS:
-        return np.zeros((), dtype) if fill == 0 else storable("to_padded: fill", fill, dtype)
-    fill = as_jax("to_padded", "fill", fill)
-    if fill.ndim:
-        raise ValueError(f"to_padded: fill has shape {fill.shape}; it must be a scalar")
-    return storable("to_padded: fill", fill, dtype)
-
-
-def offsets_of_lengths(function: str, lengths: jax.Array, longest: int, capacity: int) -> tuple[jax.Array, jax.Array]:
-    """Offsets, and whether the lengths were good. If not, the offsets are bad too, so nothing made from them passes."""
-    offsets = running_total(lengths)
-    in_range, fits = jnp.all((lengths >= 0) & (lengths <= longest)), offsets_hold(offsets, capacity)
-    report_unless(in_range, f"{function}: a length is negative or above {longest}")
-    report_unless(fits, f"{function}: the lengths add up to more than the capacity of {capacity} rows")
-    return jnp.where(in_range & fits, offsets, -1), in_range & fits
+def _evenly(count: int, width: int) -> jax.Array:
+    """The offsets of a padded batch."""
+    return lax.iota(jnp.int32, count + 1) * width
 
 
 def from_padded(padded: jax.Array, lengths: jax.Array, *, capacity: int) -> tuple[jax.Array, jax.Array]:
-    count, width = padded.shape[:2]
-    offsets, valid = offsets_of_lengths("from_padded", lengths, width, capacity)
-    sequence, position = locate(offsets, lax.iota(jnp.int32, capacity))
-    values = take_rows(lax.collapse(padded, 0, 2), sequence * width + position, sequence < count)
-    return missing_unless(valid, values), offsets
+    offsets, _ = offsets_of_lengths("from_padded", lengths, padded.shape[1], capacity)
+    return moved(lax.collapse(padded, 0, 2), _evenly(*padded.shape[:2]), offsets, capacity=capacity), offsets
 
 
 def from_mask(padded: jax.Array, mask: jax.Array, *, capacity: int) -> tuple[jax.Array, jax.Array]:
+    """Each place of the mask moves as a sequence, of one row or none."""
     offsets, valid = offsets_of_lengths("from_mask", mask.sum(1, dtype=jnp.int32), mask.shape[1], capacity)
-    kept, _ = locate(running_total(mask.ravel()), lax.iota(jnp.int32, capacity))
-    values = take_rows(lax.collapse(padded, 0, 2), kept, kept < mask.size)
-    return missing_unless(valid, values), offsets
+    places = jnp.where(valid, running_total(mask.ravel()), -1)
+    return moved(lax.collapse(padded, 0, 2), _evenly(mask.size, 1), places, capacity=capacity), offsets
 
 
-def to_padded(values: jax.Array, offsets: jax.Array, fill: jax.Array, *, width: int) -> jax.Array:
-    lengths, positions = jnp.diff(offsets), lax.iota(jnp.int32, width)
+def to_padded(values: jax.Array, offsets: jax.Array, *fill: jax.Array, width: int) -> jax.Array:
+    """With zeros, unless there is a ``fill``."""
+    count, lengths = len(offsets) - 1, jnp.diff(offsets)
     report_offsets("to_padded", "the offsets", offsets, len(values))
     report_unless(lengths <= width, f"to_padded: a sequence is longer than the width of {width}")
-    padded = take_rows(values, offsets[:-1, None] + positions, positions < lengths[:, None], fill)
-    return missing_unless(offsets_hold(offsets, len(values)) & jnp.all(lengths <= width), padded)
+    valid = offsets_hold(offsets, len(values)) & jnp.all(lengths <= width)
+    rows = moved(values, offsets, jnp.where(valid, _evenly(count, width), -1), capacity=count * width)
+    padded = rows.reshape(count, width, *values.shape[1:])
+    if not fill:
+        return padded
+    is_padding = valid & (lax.iota(jnp.int32, width) >= lengths[:, None])
+    return jnp.where(per_row(is_padding, padded), fill[0].astype(padded.dtype), padded)
 
 
 def matches_to_padded(

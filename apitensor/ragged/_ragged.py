@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -11,29 +10,41 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import GetAttrKey
 
-from apitensor._array.arguments import as_count, check_ndim
 from apitensor._array.boundary import ArrayLike, unwrap, wrap_like
+from apitensor._array.dtypes import SCALAR_RANKS, as_dtype
 from apitensor._array.execution import keeping_width
 from apitensor._array.intake import as_jax
-from apitensor._array.operands import concrete
 from apitensor._stored_form import STORED_FORMS, StoredForm
-from apitensor.ragged import _padding
+from apitensor.ragged import _building
 from apitensor.ragged._offsets import (
-    Integers,
     as_integers,
-    check_count,
     check_offsets,
     map_rows,
     missing_unless,
     offsets_hold,
     on_device,
     report_offsets,
+    selected_ids,
     sequence_index,
 )
-from apitensor.ragged._resize import block, joined, resized
-from apitensor.ragged._room import Room, ends_past
+from apitensor.ragged._resize import block
+from apitensor.ragged._segments import arithmetic, editing, pooling
+from apitensor.ragged._segments.rows import Rows
 
 IntegersLike: TypeAlias = ArrayLike | Sequence[int]
+
+
+def _operator(name: str, *, reflected: bool = False) -> Callable[[Ragged, Any], Ragged]:
+    def method(self: Ragged, other: Any, /) -> Ragged:
+        if isinstance(other, Ragged):
+            results = arithmetic.with_rows(name, self._rows(name), other._rows(name, "the other operand's offsets"))
+            return self._with(results, other._values)
+        if not isinstance(other, (ArrayLike, np.generic, *SCALAR_RANKS)):  # type: ignore[arg-type]
+            return NotImplemented
+        return self._with(arithmetic.with_constant(name, self._rows(name), other, reflected=reflected), other)
+
+    method.__doc__ = "With a `Ragged` of equal offsets, or with what broadcasts against one row."
+    return method
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -50,9 +61,10 @@ class Ragged:
     """
 
     __slots__ = ("_offsets", "_values")
+    __array_ufunc__ = None  # so that NumPy leaves an operator to the methods here
 
     def __init__(self, values: ArrayLike, offsets: IntegersLike) -> None:
-        rows, bounds = _as_rows("Ragged", values), as_integers("Ragged", "offsets", offsets)
+        rows, bounds = _building.as_rows("Ragged", values), as_integers("Ragged", "offsets", offsets)
         if not len(bounds):
             raise ValueError("Ragged: offsets is empty; it must hold one integer more than there are sequences")
         if isinstance(bounds, np.ndarray):
@@ -60,40 +72,22 @@ class Ragged:
         self._values, self._offsets = wrap_like(rows, values, offsets), on_device(bounds)
 
     @classmethod
-    def from_list(cls, arrays: Iterable[ArrayLike], *, capacity: int | None = None) -> Ragged:
-        """One sequence for each array, with zeros in the spare rows. ``capacity`` is exact by default."""
+    def from_list(
+        cls,
+        arrays: Iterable[ArrayLike],
+        *,
+        capacity: int | None = None,
+        max_length: int | None = None,
+        dtype: Any = None,
+    ) -> Ragged:
+        """One sequence for each array, cut to ``max_length``. ``capacity`` is exact by default; spare rows are 0."""
         arrays = list(arrays)
-        if not arrays:
-            raise ValueError(
-                "from_list: arrays is empty, so a row has no shape; use Ragged(values, [0]) for no sequences"
-            )
-        parts = [
-            x if isinstance(x, np.ndarray) else as_jax("from_list", f"arrays[{i}]", x) for i, x in enumerate(arrays)
-        ]
-        for index, part in enumerate(parts):
-            check_ndim("from_list", f"arrays[{index}]", part.shape, 1)
-            if part.shape[1:] != parts[0].shape[1:]:
-                raise ValueError(
-                    f"from_list: arrays[{index}] has rows of shape {part.shape[1:]} and arrays[0] of "
-                    f"{parts[0].shape[1:]}; all rows must have one shape"
-                )
-        offsets = np.cumsum([0, *map(len, parts)])
-        values = joined(parts, _capacity("from_list", capacity, int(offsets[-1])))
-        return cls(wrap_like(values, *arrays), offsets)
+        return cls._of(_building.from_list(arrays, capacity, max_length, dtype), *arrays)
 
     @classmethod
     def from_lengths(cls, values: ArrayLike, lengths: IntegersLike) -> Ragged:
         """Cut ``values`` into sequences of the given lengths; rows left over are spare."""
-        rows, counts = _as_rows("from_lengths", values), as_integers("from_lengths", "lengths", lengths)
-        if isinstance(counts, np.ndarray):
-            offsets: Any = _offsets_of("from_lengths", counts, len(rows))
-            if offsets[-1] > len(rows):
-                raise ValueError(
-                    f"from_lengths: lengths add up to {offsets[-1]}, past the capacity of {len(rows)} rows"
-                )
-        else:
-            offsets, _ = _padding.offsets_of_lengths("from_lengths", counts, len(rows), len(rows))
-        return cls(wrap_like(rows, values, lengths), offsets)
+        return cls._of(_building.from_lengths(values, lengths), values, lengths)
 
     @classmethod
     def from_padded(cls, padded: ArrayLike, lengths: IntegersLike, *, capacity: int | None = None) -> Ragged:
@@ -101,12 +95,7 @@ class Ragged:
 
         ``capacity`` is exact by default, and B × width when the lengths are traced.
         """
-        batch, counts = _as_batch("from_padded", padded), as_integers("from_padded", "lengths", lengths)
-        if len(counts) != len(batch):
-            raise ValueError(f"from_padded: lengths has {len(counts)} entries; padded holds {len(batch)} sequences")
-        known = _offsets_of("from_padded", counts, batch.shape[1]) if isinstance(counts, np.ndarray) else None
-        values, offsets = _unpad(_padding.from_padded, batch, on_device(counts), known, capacity)
-        return cls(wrap_like(values, padded, lengths), offsets)
+        return cls._of(_building.from_padded(padded, lengths, capacity), padded, lengths)
 
     @classmethod
     def from_mask(cls, padded: ArrayLike, mask: ArrayLike, *, capacity: int | None = None) -> Ragged:
@@ -114,16 +103,17 @@ class Ragged:
 
         ``capacity`` is exact by default, and B × width when the mask is traced.
         """
-        batch = _as_batch("from_mask", padded)
-        keep: Any = mask if isinstance(mask, np.ndarray) else as_jax("from_mask", "mask", mask)
-        if keep.dtype != bool:
-            raise TypeError(f"from_mask: mask has dtype {keep.dtype}; it must be bool, so pass mask != 0")
-        if keep.shape != batch.shape[:2]:
-            raise ValueError(f"from_mask: mask has shape {keep.shape}; it must be {batch.shape[:2]}, as padded starts")
-        flags = concrete(keep)
-        known = None if flags is None else _offsets_of("from_mask", flags.sum(1), batch.shape[1])
-        values, offsets = _unpad(_padding.from_mask, batch, keep, known, capacity)
-        return cls(wrap_like(values, padded, mask), offsets)
+        return cls._of(_building.from_mask(padded, mask, capacity), padded, mask)
+
+    @classmethod
+    def _of(cls, parts: _building.Parts, *arguments: Any) -> Ragged:
+        return cls.tree_unflatten(None, (wrap_like(parts[0], *arguments), on_device(parts[1])))
+
+    def _with(self, values: jax.Array, *arguments: Any) -> Ragged:
+        return self.tree_unflatten(None, (wrap_like(values, self._values, *arguments), self._offsets))
+
+    def _rows(self, function: str, argument: str = "the offsets") -> Rows:
+        return Rows.checked(function, as_jax(function, "values", self._values), unwrap(self._offsets), argument)
 
     @property
     def values(self) -> Any:
@@ -140,6 +130,32 @@ class Ragged:
         """The number of rows in each sequence."""
         return wrap_like(jnp.diff(self._offsets), self._values)
 
+    @property
+    def capacity(self) -> int:
+        """The number of rows, the spare ones included."""
+        return self._values.shape[self._offsets.ndim - 1]
+
+    @property
+    def segment_ids(self) -> Any:
+        """The sequence of each row, as int32. That of a spare row is ``len(self)``."""
+        return wrap_like(editing.numbers(self._rows("segment_ids"), "segment_ids"), self._values)
+
+    @property
+    def positions(self) -> Any:
+        """The place of each row in its sequence, as int32. That of a spare row is 0."""
+        return wrap_like(editing.numbers(self._rows("positions"), "positions"), self._values)
+
+    def with_values(self, values: ArrayLike) -> Ragged:
+        """The same offsets with other rows, as many as there are now."""
+        rows = _building.as_rows("with_values", values)
+        if len(rows) != self.capacity:
+            raise ValueError(f"with_values: values has shape {rows.shape}; it must have {self.capacity} rows")
+        return self._with(rows, values)
+
+    def astype(self, dtype: Any) -> Ragged:
+        """The same sequences in another dtype."""
+        return self._with(arithmetic.unary("astype", self._rows("astype"), as_dtype("astype", dtype)))
+
     def map(self, fn: Callable[[Any], ArrayLike]) -> Ragged:
         """The same sequences with ``fn(values)`` for values. ``fn`` must treat each row by itself.
 
@@ -148,7 +164,7 @@ class Ragged:
         >>> Ragged(jnp.array([1.0, 2.0, jnp.nan]), [0, 2]).map(lambda v: 10 * v).values.tolist()
         [10.0, 20.0, 0.0]
         """
-        rows, given = unwrap(self._values), [self._values]
+        rows, given = unwrap(self._values), []
 
         def checked(rows: jax.Array) -> jax.Array:
             given.append(fn(wrap_like(rows, self._values)))
@@ -162,25 +178,82 @@ class Ragged:
         results = keeping_width(
             "map", lambda rows: missing_unless(valid, map_rows(checked, rows, self._offsets[-1])), rows
         )
-        return self.tree_unflatten(None, (wrap_like(results, *given), self._offsets))
+        return self._with(results, *given)
 
-    def to_padded(self, width: int, *, fill: Any = 0) -> Any:
-        """The sequences as one array of shape ``[B, width, ...]``, with ``fill`` after the end of each."""
-        rows, width = unwrap(self._values), as_count("to_padded", "width", width)
-        check_width("width", width, self._offsets)
-        room = Room(rows, self._offsets, exact=ends_past(self._offsets, len(rows)))
-        row_size = math.prod(rows.shape[1:])
-        offsets = room.offsets(self._offsets, results_each=width * row_size)
-        operands = (room.rows(rows), *offsets, _padding.as_fill(fill, rows.dtype))
-        options = {"width": room.size("width", width, len(self) * row_size * rows.dtype.itemsize)}
-        padded = room.execute(_padding.to_padded, operands, options)
-        return wrap_like(resized(padded, len(self), width), self._values, fill)
+    def to_padded(self, width: int | None = None, *, fill: Any = 0) -> Any:
+        """The sequences as one array of shape ``[B, width, ...]``, with ``fill`` after the end of each.
+
+        ``width`` is the longest length by default, which needs concrete offsets.
+        """
+        return wrap_like(_building.to_padded(unwrap(self._values), self._offsets, width, fill), self._values, fill)
+
+    def take(self, ids: IntegersLike, *, capacity: int | None = None) -> Ragged:
+        """The sequences that ``ids`` names, repeats too. ``capacity`` must be given if the ids or offsets are traced.
+
+        >>> [sequence.tolist() for sequence in Ragged(jnp.arange(3), [0, 2, 3]).take([1, 0, 1])]
+        [[2], [0, 1], [2]]
+        """
+        return self._of(editing.take(self._rows("take"), ids, capacity), self._values, ids)
+
+    def shift(self, n: int, *, fill: Any = 0) -> Ragged:
+        """Row ``i`` of each sequence gets its row ``i - n``, or ``fill`` if it has none."""
+        return self._with(editing.shift(self._rows("shift"), n, fill), fill)
+
+    def sum(self) -> Any:
+        """The sum of each sequence's rows, ``[B, ...]``.
+
+        >>> Ragged(jnp.arange(5), [0, 2, 2, 4]).sum().tolist()
+        [1, 0, 5]
+        """
+        return wrap_like(pooling.reduce("sum", self._rows("sum")), self._values)
+
+    def mean(self, *, empty: Any = 0) -> Any:
+        """The mean of each sequence's rows, or ``empty`` if it has none."""
+        return wrap_like(pooling.reduce("mean", self._rows("mean"), empty), self._values, empty)
+
+    def max(self, *, empty: Any = None) -> Any:
+        """The largest in each sequence, for each feature. By default an empty one gives the dtype's lowest value."""
+        return wrap_like(pooling.reduce("max", self._rows("max"), empty), self._values, empty)
+
+    def min(self, *, empty: Any = None) -> Any:
+        """The smallest in each sequence, for each feature. By default an empty one gives the dtype's highest value."""
+        return wrap_like(pooling.reduce("min", self._rows("min"), empty), self._values, empty)
+
+    def softmax(self) -> Ragged:
+        """The softmax along each sequence, for each feature.
+
+        >>> Ragged(jnp.array([1000.0, 1000.0, 5.0]), [0, 2, 3]).softmax().values.tolist()
+        [0.5, 0.5, 1.0]
+        """
+        return self._with(pooling.softmax("softmax", self._rows("softmax")))
+
+    def log_softmax(self) -> Ragged:
+        """The logarithm of `softmax`, which stays finite where that underflows."""
+        return self._with(pooling.softmax("log_softmax", self._rows("log_softmax")))
+
+    def broadcast(self, per_sequence: ArrayLike) -> Ragged:
+        """These offsets, with ``per_sequence[i]`` in every row of sequence ``i``."""
+        return self._with(pooling.broadcast(self._rows("broadcast"), per_sequence), per_sequence)
+
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
+
+    def __neg__(self) -> Ragged:
+        return self._with(arithmetic.unary("negative", self._rows("negative")))
+
+    def __matmul__(self, w: ArrayLike, /) -> Ragged:
+        """Each row times a matrix or a vector."""
+        return self._with(arithmetic.matmul(self._rows("matmul"), w), w)
 
     def __len__(self) -> int:
         return self._offsets.shape[-1] - 1
 
-    def __getitem__(self, index: int) -> Any:
-        """One sequence. The offsets must be concrete."""
+    def __getitem__(self, index: Any) -> Any:
+        """One sequence for an integer; a `Ragged` for a slice, ids or a mask. Index and offsets must be concrete."""
+        if (ids := selected_ids("Ragged", index, self._offsets)) is not None:
+            return self.take(ids)
         index = sequence_index("Ragged", index, self._offsets)
         start, end = np.asarray(self._offsets)[index : index + 2].tolist()
         return block(self._values, start, end, (end - start, *self._values.shape[1:]))
@@ -205,50 +278,20 @@ STORED_FORMS[Ragged] = StoredForm(
 )
 
 
-def check_width(argument: str, width: int, offsets: jax.Array) -> None:
-    known = concrete(offsets)
-    if known is not None and (longest := np.diff(known).max(initial=0)) > width:
-        raise ValueError(f"to_padded: {argument} is {width}; it must be at least {longest}, the longest sequence")
+def concat(parts: Iterable[Ragged], *, capacity: int | None = None) -> Ragged:
+    """The sequences of all the parts in turn, without their spare rows.
 
+    ``capacity`` is exact by default, and the sum of the parts' when any offsets are traced.
 
-def _as_rows(function: str, values: Any) -> jax.Array:
-    rows = as_jax(function, "values", values)
-    check_ndim(function, "values", rows.shape, 1)
-    check_count(function, "the number of rows", len(rows))
-    return rows
-
-
-def _as_batch(function: str, padded: Any) -> jax.Array:
-    batch = as_jax(function, "padded", padded)
-    check_ndim(function, "padded", batch.shape, 2)
-    check_count(function, "the number of padded rows", batch.shape[0] * batch.shape[1])
-    return batch
-
-
-def _offsets_of(function: str, lengths: np.ndarray, longest: int) -> np.ndarray:
-    if (bad := np.flatnonzero((lengths < 0) | (lengths > longest))).size:
-        raise ValueError(f"{function}: lengths[{bad[0]}] is {lengths[bad[0]]}; it must be from 0 to {longest}")
-    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
-
-
-def _capacity(function: str, capacity: int | None, rows: int) -> int:
-    capacity = rows if capacity is None else as_count(function, "capacity", capacity)
-    if capacity < rows:
-        raise ValueError(f"{function}: capacity is {capacity}; it must be at least {rows}, the number of rows")
-    check_count(function, "the capacity", capacity)
-    return capacity
-
-
-def _unpad(
-    formula: Callable[..., Any], batch: jax.Array, selection: Any, known: np.ndarray | None, capacity: int | None
-) -> tuple[jax.Array, Integers]:
-    """The values and offsets that ``formula`` selects. ``known`` is the offsets, if the host has them."""
-    count, width = batch.shape[:2]
-    if known is None and capacity is None:
-        capacity = count * width
-    capacity = _capacity(formula.__name__, capacity, 0 if known is None else int(known[-1]))
-    room, row_bytes = Room(batch, selection), math.prod(batch.shape[2:]) * batch.dtype.itemsize
-    sizes = room.size("sequences", count, width * row_bytes, batch), room.size("width", width, count * row_bytes, batch)
-    operands = resized(batch, *sizes), resized(selection, *sizes[: selection.ndim])
-    values, offsets = room.execute(formula, operands, {"capacity": room.size("rows", capacity, row_bytes)})
-    return resized(values, capacity), offsets if known is None else known
+    >>> a, b = Ragged(jnp.arange(4), [0, 1]), Ragged(jnp.arange(3), [0, 2, 3])
+    >>> [sequence.tolist() for sequence in concat([a, b])]
+    [[0], [0, 1], [2]]
+    """
+    parts = list(parts)
+    if not parts:
+        raise ValueError("concat: parts is empty; it must hold at least one Ragged")
+    for index, part in enumerate(parts):
+        if not isinstance(part, Ragged):
+            raise TypeError(f"concat: parts[{index}] is of type {type(part).__name__}; it must be a Ragged")
+    rows = [part._rows("concat", f"the offsets of parts[{index}]") for index, part in enumerate(parts)]
+    return Ragged._of(editing.concat(rows, capacity), *(part._values for part in parts))

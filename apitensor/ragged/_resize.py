@@ -14,7 +14,7 @@ from jax.core import Tracer
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from apitensor._array.dtypes import common_dtype
+from apitensor._array.dtypes import DType, common_dtype
 from apitensor._array.execution import keeping_width, put
 from apitensor._array.host_memory import aligned
 from apitensor._array.intake import as_jax
@@ -39,17 +39,17 @@ def block(x: Any, start: int, end: int, shape: tuple[int, ...]) -> Any:
     return x[start:end].reshape(shape)
 
 
-def joined(parts: Sequence[Any], capacity: int) -> jax.Array:
+def joined(function: str, parts: Sequence[Any], capacity: int, dtype: DType | None = None) -> jax.Array:
     """JAX and NumPy arrays end to end, and then zeros. XLA is very slow to compile that for many parts."""
-    arrays = [part for part in parts if isinstance(part, jax.Array)]
+    arrays, dtype = [part for part in parts if isinstance(part, jax.Array)], dtype or common_dtype(*parts)
     rows, row = sum(map(len, parts)), parts[0].shape[1:]
     is_worthwhile = len(arrays) > _MANY_PARTS or sum(x.nbytes for x in arrays) <= WORTH_A_COMPILATION
     if not (all(map(is_on_one_device, arrays)) and is_worthwhile):
-        parts = [as_jax("from_list", "arrays", part) for part in (*parts, np.zeros((capacity - rows, *row), bool))]
-        return keeping_width("from_list", lambda *parts: jnp.concatenate(parts), *parts)
-    host = aligned(np.zeros, (capacity, *row), common_dtype(*parts))
+        parts = [as_jax(function, "arrays", x) for x in (*parts, np.zeros((capacity - rows, *row), dtype))]
+        return keeping_width(function, lambda *parts: jnp.concatenate([x.astype(dtype) for x in parts]), *parts)
+    host = aligned(np.zeros, (capacity, *row), dtype)
     np.concatenate(jax.device_get(parts), out=host[:rows], casting="unsafe")
-    return placed_like(host, max(arrays, key=lambda x: x.committed)) if arrays else put("from_list", host)
+    return placed_like(host, max(arrays, key=lambda x: x.committed)) if arrays else put(function, host)
 
 
 def is_on_one_device(x: Any) -> bool:

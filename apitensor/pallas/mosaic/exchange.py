@@ -70,6 +70,18 @@ def sum_of_rows(values: jax.Array, across: int, scratch: Buffer) -> jax.Array:
     return lax.fori_loop(jnp.int32(0), jnp.int32(THREADS // across), add, full(values.shape, 0, values.dtype))
 
 
+def largest(counts: jax.Array) -> jax.Array:
+    """As a scalar, the largest of lanes of int32 in this warp, or perhaps in the block: the end for a loop."""
+    if interpreting():
+        return counts.max()
+
+    def text(out: list[str], own: list[str]) -> str:
+        steps = "".join(f"max.s32 {out[0]}, {out[0]}, {other}; " for other in own[1:])
+        return f"mov.b32 {out[0]}, {own[0]}; {steps}redux.sync.max.s32 {out[0]}, {out[0]}, -1;"
+
+    return assemble(text, [counts], [Shape((), jnp.int32)])[0]
+
+
 def _running_sum_in_warp(values: jax.Array) -> jax.Array:
     add = "add.f32" if values.dtype == jnp.float32 else "add.s32"
 

@@ -4,10 +4,13 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental import pallas as pl
 
+from apitensor._array.dtypes import missing_value
 from apitensor.pallas.arithmetic import ceil_div, power_of_two_from
 from apitensor.pallas.mosaic.assembly import THREADS
+from apitensor.pallas.mosaic.maths import on_each
 from apitensor.pallas.mosaic.memory import Buffer
 from apitensor.pallas.mosaic.registers import lanes, lanes_over, where
 from apitensor.pallas.mosaic.tiles import repeat
@@ -22,7 +25,8 @@ def blocks_to_fill(result: jax.ShapeDtypeStruct) -> int:
 
 def fill_spare(out: Buffer, first_row: jax.Array, valid: jax.Array, block: jax.Array, blocks: int) -> None:
     """This block's share of ``out[first_row:] = 0``, or of NaN if the offsets are not ``valid``."""
-    value, length = jnp.where(valid, 0.0, jnp.nan), out.longest(*out.shape[1:])
+    value = on_each(lambda valid: jnp.where(valid, np.zeros((), out.dtype), missing_value(out.dtype)), valid)
+    length = out.longest(*out.shape[1:])
 
     def share(count: jax.Array, size: int) -> jax.Array:
         return ceil_div(jnp.maximum(ceil_div(count, size) - block, 0), blocks)

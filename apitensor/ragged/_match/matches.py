@@ -14,8 +14,8 @@ from apitensor._array.boundary import unwrap, wrap_like
 from apitensor._array.operands import concrete
 from apitensor.pallas.ragged.pairs import PairShape
 from apitensor.ragged import _padding
-from apitensor.ragged._offsets import running_total, sequence_index
-from apitensor.ragged._ragged import check_width
+from apitensor.ragged._building import check_width
+from apitensor.ragged._offsets import as_filler, running_total, sequence_index
 from apitensor.ragged._resize import block, resized
 from apitensor.ragged._room import Room, ends_past
 
@@ -56,7 +56,7 @@ class Matches:
             "rows": room.size("width", rows, columns * line_bytes),
             "columns": room.size("width", columns, rows * line_bytes),
         }
-        operands = (*operands, _padding.as_fill(fill, dtype))
+        operands = (*operands, as_filler("to_padded", "fill", fill, dtype))
         padded = room.execute(_padding.matches_to_padded, operands, {"shape": shape, **sides})
         return wrap_like(resized(padded, len(self), channels, rows, columns), self._values, fill)
 

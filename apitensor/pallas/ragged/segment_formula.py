@@ -1,0 +1,36 @@
+"""What is computed along each sequence, in a form that the kernels and the XLA path share."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax
+import numpy as np
+from jax import lax
+
+Reduction = Literal["add", "max", "min"]
+Terms = Sequence[jax.Array]
+
+
+class Formula(NamedTuple):
+    """For each column by itself: rows give terms, terms give totals, totals give a summary, and that may give rows.
+
+    There is one reduction, or two, of which the second depends on the result of the first.
+    """
+
+    name: str
+    summarise: Callable[..., Terms]  # (length, *totals, or what was given for the sequence) -> summary
+    terms: Callable[..., Terms] | None = None  # (row number, *values) -> a term for each reduction
+    reductions: tuple[Reduction, ...] = ()
+    identities: tuple[np.ndarray, ...] = ()  # in the dtypes of the terms
+    weigh: Callable[..., jax.Array] | None = None  # (first term, second term, first total) -> what the second counts as
+    spread: Callable[..., jax.Array] | None = None  # (row number, *summary, *values) -> the row of the result
+
+    def merge(self, *items: Terms) -> list[jax.Array]:
+        """The totals of terms, of totals, or of both."""
+
+        def reduce(place: int, terms: Any) -> jax.Array:
+            return functools.reduce(getattr(lax, self.reductions[place]), terms)
+
+        first = reduce(0, (item[0] for item in items))
+        return [first] if self.weigh is None else [first, reduce(1, (self.weigh(*item, first) for item in items))]

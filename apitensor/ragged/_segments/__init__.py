@@ -1,0 +1,1 @@
+"""Operations along each sequence, and on whole sequences, for the methods of `Ragged`."""

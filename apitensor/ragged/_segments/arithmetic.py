@@ -1,0 +1,104 @@
+"""The operators, which treat each row by itself."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from apitensor._array.boundary import unwrap
+from apitensor._array.dtypes import DType, floating_dtype
+from apitensor._array.intake import as_jax, as_operand, promoted_dtype
+from apitensor._primitive.report import report_unless
+from apitensor.ragged._offsets import map_rows, missing_unless, offsets_hold, report_offsets
+from apitensor.ragged._resize import resized
+from apitensor.ragged._room import Room
+from apitensor.ragged._segments.rows import Rows
+
+
+def _result_dtype(name: str, *operands: Any) -> DType:
+    dtype = promoted_dtype(name, *operands)
+    if dtype == jnp.bool_ and name in ("subtract", "negative"):
+        raise TypeError(f"{name}: the values have dtype bool; they must be numbers")
+    return floating_dtype(dtype) if name == "divide" else dtype
+
+
+def _check_rows_broadcast(name: str, row: tuple[int, ...], other: tuple[int, ...]) -> None:
+    if any(a != b and 1 not in (a, b) for a, b in zip(row[::-1], other[::-1], strict=False)):
+        raise ValueError(
+            f"{name}: the other operand has rows of shape {other}; they must broadcast against one row, "
+            f"of shape {row}. For a value for each sequence, use broadcast"
+        )
+
+
+def with_constant(name: str, rows: Rows, other: Any, *, reflected: bool) -> jax.Array:
+    dtype = _result_dtype(name, rows.values, other)
+    other = as_jax(name, "the other operand", as_operand(name, unwrap(other), dtype))
+    _check_rows_broadcast(name, rows.values.shape[1:], other.shape)
+    return rows.run(_with_constant, other, name=name, dtype=dtype, reflected=reflected)
+
+
+def with_rows(name: str, rows: Rows, other: Rows) -> jax.Array:
+    if rows.sequences != other.sequences:
+        raise ValueError(
+            f"{name}: the operands hold {rows.sequences} and {other.sequences} sequences; they must be equal"
+        )
+    if (
+        rows.known is not None
+        and other.known is not None
+        and (differ := np.flatnonzero(rows.known != other.known)).size
+    ):
+        at = differ[0]
+        raise ValueError(
+            f"{name}: the operands have offsets[{at}] {rows.known[at]} and {other.known[at]}; they must be equal"
+        )
+    _check_rows_broadcast(name, rows.values.shape[1:], other.values.shape[1:])
+    room = Room(*rows[:2], *other[:2])
+    operands = room.rows(rows.values), room.rows(other.values), *room.offsets(rows.offsets, other.offsets)
+    options = {"name": name, "dtype": _result_dtype(name, rows.values, other.values)}
+    return resized(room.execute(_with_rows, operands, options), len(rows.values))
+
+
+def matmul(rows: Rows, w: Any) -> jax.Array:
+    w, row = as_jax("matmul", "w", w), rows.values.shape[1:]
+    if w.ndim not in (1, 2) or row[-1:] != w.shape[:1]:
+        raise ValueError(
+            f"matmul: w has shape {w.shape}; it must be a vector or matrix whose first axis is the last of {row}"
+        )
+    return rows.run(_with_constant, w, name="matmul", dtype=_result_dtype("matmul", rows.values, w), reflected=False)
+
+
+def unary(name: str, rows: Rows, dtype: DType | None = None) -> jax.Array:
+    """``negative`` or ``astype``."""
+    return rows.run(_unary, name=name, dtype=dtype or _result_dtype(name, rows.values))
+
+
+def _mapped(name: str, function: Any, values: Any, offsets: jax.Array) -> jax.Array:
+    capacity = len(jax.tree.leaves(values)[0])
+    report_offsets(name, "the offsets", offsets, capacity)
+    return missing_unless(offsets_hold(offsets, capacity), map_rows(function, values, offsets[-1]))
+
+
+def _of_rank(values: jax.Array, rank: int) -> jax.Array:
+    return jnp.expand_dims(values, range(1, 1 + rank - values.ndim))
+
+
+def _unary(values: jax.Array, offsets: jax.Array, *, name: str, dtype: DType) -> jax.Array:
+    return _mapped(name, jnp.negative if name == "negative" else lambda x: x.astype(dtype), values, offsets)
+
+
+def _with_constant(values: Any, offsets: Any, other: jax.Array, *, name: str, dtype: DType, reflected: bool) -> Any:
+    def operation(x: jax.Array) -> jax.Array:
+        x = x if name == "matmul" else _of_rank(x, 1 + other.ndim)
+        return getattr(jnp, name)(*(x.astype(dtype), other.astype(dtype))[:: -1 if reflected else 1])
+
+    return _mapped(name, operation, values, offsets)
+
+
+def _with_rows(values: Any, other: Any, offsets: Any, other_offsets: Any, *, name: str, dtype: DType) -> jax.Array:
+    def operation(pair: Any) -> jax.Array:
+        return getattr(jnp, name)(*(_of_rank(x, max(values.ndim, other.ndim)).astype(dtype) for x in pair))
+
+    are_equal = jnp.all(offsets == other_offsets) & (offsets[-1] <= len(other))
+    report_unless(are_equal, f"{name}: the operands' offsets differ, or end past the second one's capacity")
+    return missing_unless(are_equal, _mapped(name, operation, (values, resized(other, len(values))), offsets))

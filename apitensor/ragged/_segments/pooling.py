@@ -1,0 +1,66 @@
+"""Reductions, softmax and broadcast along each sequence."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from apitensor._array.dtypes import floating_dtype, summed_dtype
+from apitensor._array.intake import as_jax
+from apitensor.ragged._offsets import as_filler, offsets_hold, per_row, report_offsets
+from apitensor.ragged._resize import resized
+from apitensor.ragged._room import Room
+from apitensor.ragged._segments import rules
+from apitensor.ragged._segments.formulas import Kind, Softmax
+from apitensor.ragged._segments.rows import Rows, as_matrix, in_rows_like
+
+
+def _check_real(function: str, values: jax.Array) -> None:
+    if jnp.issubdtype(values.dtype, jnp.complexfloating):
+        raise TypeError(f"{function}: the values have dtype {values.dtype}; they must be real")
+
+
+def reduce(kind: Kind, rows: Rows, empty: Any = None) -> jax.Array:
+    if kind in ("max", "min"):
+        _check_real(kind, rows.values)
+    dtype = {"sum": summed_dtype, "mean": floating_dtype}.get(kind, lambda dtype: dtype)(rows.values.dtype)
+    is_usual = empty is None or (kind == "mean" and type(empty) in (int, float) and empty == 0)
+    filler = [] if is_usual else [as_filler(kind, "empty", empty, dtype)]
+    return rows.run(_reduce, *filler, per_sequence=True, kind=kind, dtype=dtype)
+
+
+def _reduce(values: jax.Array, offsets: jax.Array, *empty: jax.Array, kind: Kind, dtype: Any) -> jax.Array:
+    report_offsets(kind, "the offsets", offsets, len(values))
+    (result,) = rules.reduce(as_matrix(values), offsets, kind=kind, dtype=dtype, with_winners=False)
+    if empty:
+        is_empty = (jnp.diff(offsets) == 0) & offsets_hold(offsets, len(values))
+        result = jnp.where(per_row(is_empty, result), empty[0].astype(dtype), result)
+    return in_rows_like(result, values)
+
+
+def softmax(kind: Softmax, rows: Rows) -> jax.Array:
+    _check_real(kind, rows.values)
+    return rows.run(_softmax, kind=kind)
+
+
+def _softmax(values: jax.Array, offsets: jax.Array, *, kind: Softmax) -> jax.Array:
+    report_offsets(kind, "the offsets", offsets, len(values))
+    matrix = as_matrix(values).astype(floating_dtype(values.dtype))
+    return in_rows_like(rules.softmax(matrix, offsets, kind=kind), values)
+
+
+def broadcast(rows: Rows, per_sequence: Any) -> jax.Array:
+    given, capacity = as_jax("broadcast", "per_sequence", per_sequence), len(rows.values)
+    if given.shape[:1] != (rows.sequences,):
+        raise ValueError(
+            f"broadcast: per_sequence has shape {given.shape}; it must have {rows.sequences} rows, one a sequence"
+        )
+    room, row_bytes = Room(given, rows.offsets), given.nbytes // max(len(given), 1)
+    (offsets,) = room.offsets(rows.offsets, results_each=row_bytes)
+    options = {"capacity": room.size("rows", capacity, row_bytes)}
+    return resized(room.execute(_broadcast, (resized(given, len(offsets) - 1), offsets), options), capacity)
+
+
+def _broadcast(given: jax.Array, offsets: jax.Array, *, capacity: int) -> jax.Array:
+    report_offsets("broadcast", "the offsets", offsets, capacity)
+    return in_rows_like(rules.broadcast(as_matrix(given), offsets, kind="sum", capacity=capacity), given)

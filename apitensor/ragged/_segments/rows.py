@@ -1,0 +1,53 @@
+"""Sequences as the functions of this folder take them, and a call of a formula on them at rounded sizes."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from apitensor._array.execution import Formula
+from apitensor.ragged._offsets import Integers, as_integers, check_offsets, on_device
+from apitensor.ragged._resize import resized
+from apitensor.ragged._room import Room
+
+
+class Rows(NamedTuple):
+    values: jax.Array
+    offsets: jax.Array
+    known: np.ndarray | None  # the offsets, if the host has them
+
+    @classmethod
+    def checked(cls, function: str, values: jax.Array, offsets: jax.Array, argument: str = "the offsets") -> "Rows":
+        """A pytree can be rebuilt from any leaves, so the checks of `Ragged` itself are not enough."""
+        integers: Integers = as_integers(function, argument, offsets)
+        if not isinstance(integers, np.ndarray):
+            return cls(values, integers, None)
+        check_offsets(function, argument, integers, len(values))
+        is_ready = isinstance(offsets, jax.Array) and offsets.dtype == np.int32
+        return cls(values, offsets if is_ready else on_device(integers), integers)
+
+    @property
+    def sequences(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.values.shape[1:])
+
+    def with_room(self, room: Room) -> tuple[jax.Array, ...]:
+        return room.rows(self.values), *room.offsets(self.offsets, results_each=self.width)
+
+    def run(self, formula: Formula, *others: Any, per_sequence: bool = False, **options: Any) -> jax.Array:
+        """``formula(values, offsets, *others)``, which gives a row for each row, or else for each sequence."""
+        room = Room(self.values, self.offsets, *others)
+        result = room.execute(formula, (*self.with_room(room), *others), options)
+        return resized(result, self.sequences if per_sequence else len(self.values))
+
+
+def as_matrix(x: jax.Array) -> jax.Array:
+    return x.reshape(len(x), math.prod(x.shape[1:]))
+
+
+def in_rows_like(matrix: jax.Array, like: jax.Array) -> jax.Array:
+    return matrix.reshape(len(matrix), *like.shape[1:])

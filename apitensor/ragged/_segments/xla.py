@@ -1,0 +1,132 @@
+"""The XLA path: a `Formula` through scatters and gathers. Values are matrices."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from apitensor._array.dtypes import working_dtype
+from apitensor.pallas.ragged.segment_formula import Formula, Reduction, Terms
+from apitensor.ragged._offsets import missing_unless, offsets_hold, running_total, take_rows
+
+_SHORTEST_CHUNK = 1024
+_DROPPING: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
+
+
+def _segment_ids(offsets: jax.Array, capacity: int) -> jax.Array:
+    return jnp.cumsum(jnp.zeros(capacity, jnp.int32).at[offsets[1:]].add(1, **_DROPPING), dtype=jnp.int32)
+
+
+def _rows(count: int) -> jax.Array:
+    return lax.broadcasted_iota(jnp.int32, (count, 1), 0)
+
+
+def _sums_in_turn(values: jax.Array, ids: jax.Array, offsets: jax.Array) -> jax.Array:
+    """A long sum loses digits that way, so each chunk of rows within one sequence is summed by itself first."""
+    count, size = len(offsets) - 1, max(_SHORTEST_CHUNK, math.isqrt(len(values)))
+    chunks = len(values) // size
+    owners, last = (ids[start : chunks * size : size] for start in (0, size - 1))
+    chunk = lax.iota(jnp.int32, len(values)) // size
+    places = jnp.where(jnp.append(owners == last, False)[chunk], count + chunk, jnp.where(ids < count, ids, -1))
+    sums = jnp.zeros((count + chunks, values.shape[1]), values.dtype).at[places].add(values, **_DROPPING)
+    return sums.at[jnp.where(owners < count, owners, -1)].add(sums[count:], **_DROPPING)[:count]
+
+
+def _sums_in_a_tree(values: jax.Array, ids: jax.Array, offsets: jax.Array) -> jax.Array:
+    """A GPU would add a scatter's terms in an order that changes from run to run."""
+
+    def add(earlier: Any, later: Any) -> tuple[jax.Array, jax.Array]:
+        return later[0], jnp.where(earlier[0] == later[0], earlier[1] + later[1], later[1])
+
+    running = lax.associative_scan(add, (ids[:, None], values))[1]
+    return take_rows(running, offsets[1:] - 1, jnp.diff(offsets) > 0)
+
+
+def _reduced(reduction: Reduction, identity: Any, values: jax.Array, ids: jax.Array, offsets: jax.Array) -> jax.Array:
+    if reduction == "add" and jnp.issubdtype(values.dtype, jnp.inexact):
+        return lax.platform_dependent(values, ids, offsets, cpu=_sums_in_turn, default=_sums_in_a_tree)
+    start = jnp.full((len(offsets) - 1, values.shape[1]), identity)
+    return getattr(start.at[ids], reduction)(values, indices_are_sorted=True, **_DROPPING)
+
+
+def _for_rows(per_sequence: jax.Array, ids: jax.Array) -> jax.Array:
+    if not len(per_sequence):
+        return jnp.zeros((len(ids), per_sequence.shape[1]), per_sequence.dtype)
+    return per_sequence.at[ids].get(mode="clip", indices_are_sorted=True, wrap_negative_indices=False)
+
+
+def _totals(formula: Formula, values: Sequence[jax.Array], ids: jax.Array, offsets: jax.Array) -> Terms:
+    assert formula.terms is not None
+    terms = [jnp.broadcast_to(x, values[0].shape) for x in formula.terms(_rows(len(ids)), *values)]
+    first = _reduced(formula.reductions[0], formula.identities[0], terms[0], ids, offsets)
+    if formula.weigh is None:
+        return [first]
+    weighed = formula.weigh(*terms, _for_rows(first, ids))
+    return [first, _reduced(formula.reductions[1], formula.identities[1], weighed, ids, offsets)]
+
+
+def _summary(formula: Formula, totals: Terms, offsets: jax.Array) -> Terms:
+    return formula.summarise(jnp.diff(offsets)[:, None], *totals)
+
+
+def _written(formula: Formula, totals: Terms, values: Terms, ids: jax.Array, offsets: jax.Array, dtype: Any) -> Any:
+    assert formula.spread is not None
+    summary = [_for_rows(x, ids) for x in _summary(formula, totals, offsets)]
+    rows = formula.spread(_rows(len(ids)), *summary, *values).astype(dtype)
+    rows = jnp.where(_rows(len(ids)) < offsets[-1], rows, jnp.zeros((), dtype))
+    return missing_unless(offsets_hold(offsets, len(ids)), rows)
+
+
+def reduce(formula: Formula, values: Sequence[jax.Array], offsets: jax.Array, results: Sequence[Any]) -> Any:
+    capacity = len(values[0])
+    summary = _summary(formula, _totals(formula, values, _segment_ids(offsets, capacity), offsets), offsets)
+    valid = offsets_hold(offsets, capacity)
+    return [missing_unless(valid, x.astype(result.dtype)) for x, result in zip(summary, results, strict=True)]
+
+
+def spread(formula: Formula, given: Sequence[jax.Array], offsets: jax.Array, result: Any) -> jax.Array:
+    return _written(formula, given, [], _segment_ids(offsets, len(result)), offsets, result.dtype)
+
+
+def reduce_and_spread(formula: Formula, values: Sequence[jax.Array], offsets: jax.Array) -> jax.Array:
+    ids = _segment_ids(offsets, len(values[0]))
+    return _written(formula, _totals(formula, values, ids, offsets), values, ids, offsets, values[0].dtype)
+
+
+def _origins(source_offsets: jax.Array, offsets: jax.Array, ids: jax.Array | None, capacity: int) -> Any:
+    """For each row of a move's result, its row in the source, and whether it has one."""
+    sequence, row = _segment_ids(offsets, capacity), lax.iota(jnp.int32, capacity)
+    sources = lax.iota(jnp.int32, len(offsets) - 1) if ids is None else ids
+    starts, ends = (jnp.append(source_offsets.at[sources + i].get(mode="clip"), 0) for i in (0, 1))
+    origin = row + (starts - offsets)[sequence]
+    return origin, (row < offsets[-1]) & (origin < ends[sequence])
+
+
+def move(values: jax.Array, source_offsets: jax.Array, offsets: jax.Array, ids: Any, capacity: int) -> jax.Array:
+    rows = take_rows(values, *_origins(source_offsets, offsets, ids, capacity))
+    return missing_unless(offsets_hold(offsets, capacity), rows)
+
+
+def grouped(ids: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    """The places that hold 0, then those that hold 1, and so on, with the offsets of these groups."""
+    sizes = jnp.zeros(count, jnp.int32).at[ids].add(1, **_DROPPING)
+    return jnp.argsort(ids, stable=True).astype(jnp.int32), running_total(sizes)
+
+
+def move_back(values: jax.Array, source_offsets: jax.Array, offsets: jax.Array, ids: Any, capacity: int) -> jax.Array:
+    """The transpose of the move from ``offsets`` to ``source_offsets``."""
+    origin, has_one = _origins(offsets, source_offsets, ids, len(values))
+
+    def in_turn(terms: jax.Array, origin: jax.Array) -> jax.Array:
+        return jnp.zeros((capacity, terms.shape[1]), terms.dtype).at[origin].add(terms, **_DROPPING)
+
+    def in_a_tree(terms: jax.Array, origin: jax.Array) -> jax.Array:
+        order, groups = grouped(origin, capacity)
+        return _sums_in_a_tree(terms[order], origin[order], groups)
+
+    operands = values.astype(working_dtype(values.dtype)), jnp.where(has_one, origin, capacity)
+    sums = lax.platform_dependent(*operands, cpu=in_turn, default=in_a_tree)
+    return missing_unless(offsets_hold(offsets, capacity), sums.astype(values.dtype))
