@@ -1,15 +1,9 @@
 """Everything that depends on the version of JAX."""
 
-import contextlib
 import dataclasses
-import functools
-import importlib.util
 import itertools
 import math
-import sys
-import types
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -18,9 +12,7 @@ from jax.interpreters import mlir, partial_eval
 from jax.sharding import AbstractMesh
 
 HAS_KERNELS = jax.__version_info__ >= (0, 11, 2)
-HAS_TRITON = HAS_KERNELS and jax.__version_info__ < (0, 12, 2)  # which removed that back end of Pallas
 WHY_NO_KERNELS = f"the kernels need JAX 0.11.2 or later (and so Python 3.12), and this is {jax.__version__}"
-WHY_NO_TRITON = f"the kernels of slices, nn and optim need JAX 0.11.2 to 0.12.1, and this is {jax.__version__}"
 INLINE_CODE_DECLARES_WRITES = jax.__version_info__ >= (0, 12, 1)
 CPU_DROPS_NAN = jax.__version_info__ < (0, 12, 1)  # from maxima and minima
 CPU_OVERWRITES_SOURCES = jax.__version_info__ < (0, 12, 2)  # of an update that a reshape follows
@@ -61,33 +53,6 @@ def for_custom_partitioning(context: mlir.LoweringRuleContext, mesh: AbstractMes
 def _primes(number: int) -> list[int]:
     factor = next((factor for factor in range(2, number + 1) if number % factor == 0), None)
     return [] if factor is None else [factor, *_primes(number // factor)]
-
-
-def triton() -> Any:
-    """Pallas's Triton back end, which only a JAX with `HAS_TRITON` has."""
-    _end_search_for_triton_dialect()
-    from jax.experimental.pallas import triton  # type: ignore[attr-defined]
-
-    return triton
-
-
-@contextlib.contextmanager
-def quiet_triton_back_end() -> Iterator[None]:
-    """Keep from users the warning that JAX gives whenever Pallas lowers through Triton."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated", DeprecationWarning)
-        yield
-
-
-@functools.cache
-def _end_search_for_triton_dialect() -> None:
-    """For each Triton type that it meets, jaxlib searches the disk anew for a module that does not exist.
-
-    That is half the time of lowering a kernel. An empty module ends the search.
-    """
-    name = "jaxlib.mlir.dialects.tt"
-    if name not in sys.modules and importlib.util.find_spec(name) is None:
-        sys.modules[name] = types.ModuleType(name)
 
 
 def keep_when_unused(primitive: Primitive) -> None:

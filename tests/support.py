@@ -8,28 +8,22 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from apitensor._compat import HAS_KERNELS, HAS_TRITON
+from apitensor._compat import HAS_KERNELS
 
 ON_GPU = jax.default_backend() == "gpu"
 KERNEL_PATH = "pallas" if ON_GPU else "interpret"
 
 
-def card():
-    return jax.sharding.AbstractDevice("NVIDIA H100", 1, "cuda")
-
-
-def lower_for_cuda(function, *arguments, on_triton=True, **jit_options):
+def lower_for_cuda(function, *arguments, **jit_options):
     """The text of the program that a GPU would be given, made without one."""
-    if not (HAS_TRITON if on_triton else HAS_KERNELS):
+    if not HAS_KERNELS:
         pytest.skip("this JAX cannot lower the kernels")
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=card())):
-        return jax.jit(function, **jit_options).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
+    return jax.jit(function, **jit_options).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
 
 
 def kernels_in(text):
     """The name of the kernel of each launch in a lowered program."""
-    launches = re.findall(r'name = "apitensor_(\w+)"|@mosaic_gpu.*?apitensor_(\w+?)_mosaic_gpu', text)
-    return [triton or mosaic for triton, mosaic in launches]
+    return re.findall(r"@mosaic_gpu.*?apitensor_(\w+?)_mosaic_gpu", text)
 
 
 @contextlib.contextmanager

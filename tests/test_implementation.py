@@ -1,4 +1,3 @@
-import functools
 import logging
 
 import jax
@@ -8,12 +7,10 @@ import pytest
 import apitensor as xp
 from apitensor import nn, slices
 from apitensor._compat import HAS_KERNELS
-from tests import support
 from tests.ragged.reference import match
-from tests.support import ON_GPU, kernels_in
+from tests.support import ON_GPU, kernels_in, lower_for_cuda
 
 X = jnp.ones((3, 2))
-lower_for_cuda = functools.partial(support.lower_for_cuda, on_triton=False)
 
 
 def total(x, **options):

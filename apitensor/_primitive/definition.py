@@ -33,7 +33,6 @@ Levels = tuple[tuple[int | None, ...], ...]
 Shape = jax.ShapeDtypeStruct
 
 XLA_VECTOR = 4  # elements. On a GPU, an elementwise loop whose size they do not divide takes three times as long.
-_OLDEST_COMPUTE_CAPABILITY = 80  # Ampere: the first with bfloat16 and TF32 matrix units.
 
 
 def _no_reason(*operands: Shape, **params: Any) -> None:
@@ -61,7 +60,6 @@ class Rules:
     resized: Callable[..., dict[str, Any]] | None = None  # (a shard's size by label, *operand shapes) -> new parameters
     spread: Callable[..., Any] | None = None  # Like `xla`; on automatic mesh axes it stands in for both paths.
     multiple_results: bool = False
-    on_triton: bool = False  # The kernel is for that back end, and also gets `interpret`.
     counts_members: bool = False  # xla, kernel, unsupported and slower also get `members`, the product of the vmaps
 
 
@@ -228,35 +226,18 @@ def _is_zero(x: Any) -> bool:
     return isinstance(x, ad.Zero)
 
 
-def _machine_obstacle(
-    rules: Rules, context: mlir.LoweringRuleContext, on_cuda: bool, implementation: str
-) -> str | None:
-    """Why no kernel can run where this program is going. A Mosaic kernel's `unsupported` looks at the card."""
-    if implementation == "interpret":
-        return None if _compat.HAS_KERNELS else _compat.WHY_NO_KERNELS
-    if not on_cuda:
+def _machine_obstacle(context: mlir.LoweringRuleContext, on_cuda: bool, implementation: str) -> str | None:
+    """Why no kernel can run where this program is going. A kernel's `unsupported` looks at the card."""
+    if not on_cuda and implementation != "interpret":
         return "the kernels need an NVIDIA GPU"
-    if not (_compat.HAS_TRITON if rules.on_triton else _compat.HAS_KERNELS):
-        reason = _compat.WHY_NO_TRITON if _compat.HAS_KERNELS else _compat.WHY_NO_KERNELS
+    if not _compat.HAS_KERNELS:
         if implementation == "auto":
-            _warn_once(f"apitensor runs through XLA, which is slower: {reason}")
-        return reason
-    if platforms := _compat.exported_platforms(context):
+            _warn_once(f"apitensor runs through XLA, which is slower: {_compat.WHY_NO_KERNELS}")
+        return _compat.WHY_NO_KERNELS
+    if implementation != "interpret" and (platforms := _compat.exported_platforms(context)):
         sides = [side for x in context.avals_in for side in x.shape]  # type: ignore[attr-defined]
         if len(platforms) > 1 or any(map(jax.export.is_symbolic_dim, sides)) or _compat.automatic_devices(context) > 1:
             return "jax.export takes kernels only for CUDA alone, fixed shapes and one device"
-        if rules.on_triton:
-            return "jax.export does not take Triton kernels"
-    return _triton_obstacle() if rules.on_triton else None
-
-
-def _triton_obstacle() -> str | None:
-    try:
-        capability = _compat.triton().get_gpu_info().compute_capability
-    except ValueError as unknown_card:
-        return str(unknown_card)
-    if capability < _OLDEST_COMPUTE_CAPABILITY:
-        return f"the kernels need compute capability 8.0 or later, and this card has {capability / 10}"
     return None
 
 
@@ -283,11 +264,7 @@ def _lower(
     spread = _compat.for_custom_partitioning(context, sharding.mesh_of(types)) if is_spread else None
     path = rules.xla
     if rules.kernel is not None and 0 not in sizes:
-        reason = (
-            "it was asked for"
-            if implementation == "xla"
-            else _machine_obstacle(rules, context, on_cuda, implementation)
-        )
+        reason = "it was asked for" if implementation == "xla" else _machine_obstacle(context, on_cuda, implementation)
         with use_implementation(implementation):
             reason = reason or rules.unsupported(*members, **given)
         if is_spread and not spread:
@@ -308,7 +285,6 @@ def _lower(
 
 def _run_kernel(rules: Rules, implementation: Implementation, *operands: jax.Array, **params: Any) -> Any:
     assert rules.kernel is not None
-    params |= {"interpret": implementation == "interpret"} if rules.on_triton else {}
     with use_implementation(implementation):
         return rules.kernel(*operands, **params)
 
@@ -318,7 +294,6 @@ def _emit(function: Callable[..., Any], context: mlir.LoweringRuleContext, opera
     types: list[Any] = [*context.avals_in, *context.avals_out]
     context = context.replace(avals_in=[ShapedArray(x.shape, x.dtype) for x in types[: len(operands)]])
     with (
-        _compat.quiet_triton_back_end(),
         jax.enable_x64(any(x.dtype in WIDE for x in types)),  # The flag may have changed since they were traced.
         jax.disable_jit(False),
         without_mesh(),

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import pytest
 
-from apitensor._compat import HAS_KERNELS, HAS_TRITON
+from apitensor._compat import HAS_KERNELS
 from apitensor.demo import __main__ as demo
 from apitensor.demo.arguments import MODELS, parse_arguments
 from apitensor.demo.corpus import Pair
@@ -78,7 +78,7 @@ def test_progress_device_and_path_are_shown(run, name):
     assert f"Device: {DEVICES} x {jax.devices()[0].device_kind}" in run.out
     for operation, has_kernel in (
         ({"topk": "match_topk", "maxsim": "maxsim"}[name], HAS_KERNELS),
-        ("update", HAS_TRITON),
+        ("update", HAS_KERNELS),
     ):
         assert f"  {operation}: {'Pallas kernel' if ON_GPU and has_kernel else 'XLA, because'}" in run.out
     assert not logging.getLogger("apitensor").handlers

@@ -16,7 +16,7 @@ def lower(opt, params, method="step", transform=lambda function: function):
     state = jax.eval_shape(transform(opt.init), params)
     arguments = (params, params, state) if method == "step" else (params, state, params)
     with xp.implementation("pallas"):
-        return lower_for_cuda(transform(getattr(opt, method)), *arguments, on_triton=False)
+        return lower_for_cuda(transform(getattr(opt, method)), *arguments)
 
 
 def leaves(dtype, *shapes):

@@ -90,6 +90,25 @@ def test_the_other_calls_compile_nothing_for_new_sizes(always_rounded):
     assert compiled == []
 
 
+def test_pooling_and_editing_compile_nothing_for_new_sizes(always_rounded):
+    def check(lengths):
+        parts = sequences(0, lengths)
+        r = ragged.concat([Ragged.from_list(parts[:1]), Ragged.from_list(parts[1:])])[::-1]
+        centred = (r - r.broadcast(r.mean())) * 2
+        assert_close(
+            centred.shift(1).max(),
+            np.stack([2 * (x - x.mean(0, float))[:-1].max(0, initial=0) for x in parts[::-1]]),
+            1e-5,
+        )
+        assert_close(r.softmax().sum(), np.ones((len(parts), 3)), 1e-6)
+        assert r.segment_ids.tolist() == np.repeat(range(len(parts)), lengths[::-1]).tolist()
+
+    check([4, 5])
+    with compilations() as compiled:
+        check([6, 2, 4])
+    assert compiled == []
+
+
 def test_more_room_does_not_hide_offsets_that_are_past_the_end(always_rounded):
     r = jax.tree.map(lambda x: x[:3], Ragged(jnp.ones((5, 1)), [0, 2, 5]))
     assert np.isnan(r.to_padded(3)).all()

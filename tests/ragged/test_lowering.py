@@ -1,18 +1,14 @@
 """Every ragged kernel lowers for CUDA, which the interpreter does not show."""
 
-import functools
-
 import jax
 import pytest
 
 import apitensor as xp
 from apitensor import ragged
-from tests import support
 from tests.ragged.reference import match
-from tests.support import kernels_in
+from tests.support import kernels_in, lower_for_cuda
 
 pytestmark = pytest.mark.kernels
-lower_for_cuda = functools.partial(support.lower_for_cuda, on_triton=False)
 
 MATCH_KERNELS = [
     "match_matrix",

@@ -12,6 +12,7 @@ import numpy as np
 import optax
 import pytest
 from jax.sharding import PartitionSpec as P
+from scipy import special
 
 import apitensor as xp
 from apitensor import nn, optim, ragged, slices
@@ -27,7 +28,7 @@ from tests.sharding.support import (
     run,
     with_several_devices,
 )
-from tests.support import assert_close, card, kernels_in, lower_for_cuda
+from tests.support import assert_close, kernels_in, lower_for_cuda
 
 BOTH = P("rows", "columns")
 in_every_mode = pytest.mark.parametrize("mode", MODES)
@@ -173,6 +174,28 @@ def test_one_ragged_batch_for_each_device(path, mode, pooling):
     assert set(exchanges) <= {"all-reduce"}
 
 
+@in_every_mode
+def test_pooling_a_batch_for_each_row_of_devices_and_a_share_of_the_features_for_each_column(mode):
+    _, _, values, offsets = _stacked_pairs()
+
+    def pooled(values, offsets):
+        return ragged.Ragged(values, offsets).take([2, 0, 2], capacity=12).softmax().max().sum(0)
+
+    def function(values, offsets):
+        result, pull_back = jax.vjp(lambda values: jax.vmap(pooled)(values, offsets), values)
+        return result, *pull_back(result)
+
+    specs = P("rows", None, "columns"), P("rows")
+    (result, gradient), exchanges = run(mode, function, (values, offsets), specs, (BOTH, specs[0]))
+    tops = [
+        [special.softmax(x[at[i] : at[i + 1]], 0).max(0) for i in (2, 0, 2)]
+        for x, at in zip(values.astype(float), offsets, strict=True)
+    ]
+    assert_close(result, np.sum(tops, 1), 1e-5)
+    assert_close(gradient, np.asarray(jax.jit(function)(values, offsets)[1], float), 1e-5)
+    assert not exchanges
+
+
 @pytest.mark.parametrize("pooling", ["match_matrix", "match_topk"])
 def test_an_activation_with_a_learned_scale_inside_shard_map(pooling):
     batches, w = _stacked_pairs(), normal(4, 1, 4)
@@ -241,7 +264,7 @@ def test_an_optimiser_step_inside_shard_map(path):
 @pytest.mark.parametrize("mode", MODES[:2])
 def test_a_gpu_is_given_a_kernel_for_each_shard(mode):
     mesh = mesh_for(mode)
-    mesh = jax.sharding.AbstractMesh(mesh.axis_sizes, mesh.axis_names, mesh.axis_types, abstract_device=card())
+    mesh = jax.sharding.AbstractMesh(mesh.axis_sizes, mesh.axis_names, mesh.axis_types)
     x = jax.ShapeDtypeStruct((8 * ROWS, 128 * COLUMNS), "float32", sharding=jax.NamedSharding(mesh, BOTH))
     with xp.implementation("pallas"):
         text = lower_for_cuda(nn.gelu, x)
