@@ -53,8 +53,8 @@ def pack_eagerly(arguments: Sequence[Any]) -> tuple[Layout | None, list[Any]]:
             layout.append(tuple(place))
             if len(view.layers) > 1 and view.base.size >= 2**31:  # A write may number its elements.
                 longest = view.base.size
-    if longest:
-        operands.append(digits.spell(starts, longest, glimpse(operands[0])))
+    if first is not None and longest:
+        operands.append(digits.spell(starts, longest, glimpse(first.base)))
     return None if first is None and len(operands) == len(layout) else tuple(layout), operands
 
 

@@ -9,6 +9,7 @@ import pytest
 from jax import lax
 
 import apitensor as xp
+from apitensor._array import ownership
 from tests.array.programs import DATA, random_program, run
 from tests.sharding.support import mesh_for, with_several_devices
 
@@ -19,7 +20,9 @@ def assert_all_equal(actual, expected, program):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_eagerly(seed):
+def test_eagerly(seed, monkeypatch):
+    if seed % 2:
+        monkeypatch.setattr(ownership, "SMALLEST_OWNED", 0)  # so that writes reuse the buffer
     program, exports = random_program(seed, 24), itertools.cycle([jnp.asarray, np.asarray, jax.dlpack.from_dlpack])
     actual = run(program, xp, xp.asarray(DATA), export=lambda x: next(exports)(x))
     assert_all_equal(actual, run(program, np, DATA.copy()), program)
