@@ -11,7 +11,7 @@ from apitensor._saving.tensor_file import TensorFile, UnusableFile
 
 
 def is_index(path: Path) -> bool:
-    return path.suffix == ".json" and "index" in path.stem.split(".")
+    return path.suffix.lower() == ".json" and "index" in path.stem.lower().split(".")
 
 
 def in_file(file: TensorFile) -> dict[str, Stored]:

@@ -45,7 +45,7 @@ def test_a_tensor_that_the_index_forgot_is_not_left_out(tmp_path):
 def test_an_index_that_was_edited_on_windows_loads(tmp_path, encoding):
     index = checkpoint(tmp_path)
     index.write_text(json.dumps({"weight_map": WEIGHT_MAP}, indent=2), encoding, newline="\r\n")
-    assert_identical(on_host(xp.load(index)), WEIGHTS)
+    assert_identical(on_host(xp.load(index.rename(index.with_suffix(".JSON")))), WEIGHTS)
 
 
 def test_the_files_may_be_links_as_in_a_hubs_cache(tmp_path):
