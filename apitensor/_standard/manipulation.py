@@ -23,17 +23,17 @@ from apitensor._array.arguments import (
     resolve_axes,
     resolve_axis,
 )
-from apitensor._array.array import Array
+from apitensor._array.array import Array, wrap
 from apitensor._array.boundary import ArrayLike, unwrap, view_like, wrap_like
 from apitensor._array.dispatch import apply, apply_promoted, converting
 from apitensor._array.execution import Formula, data_dependent_shape, name_of
-from apitensor._array.intake import as_operand, peek_array, promoted_dtype
+from apitensor._array.intake import as_jax, as_operand, is_tracer, peek_array, promoted_dtype
 from apitensor._array.positions import position_dtype
 from apitensor._array.windows import View
 from apitensor._standard.indexing import integer_operand
 
 _CACHED_SHAPES = 1024
-# The time to compile a program grows faster than the number of its operands.
+# The time to compile a program grows faster than the number of its operands and results.
 _MOST_JOINED = 256
 
 
@@ -254,6 +254,11 @@ def _unstack(x: jax.Array, *, axis: int) -> tuple[jax.Array, ...]:
 
 def unstack(x: ArrayLike, /, *, axis: int = 0) -> tuple[ArrayLike, ...]:
     """The entries of `x` along `axis`, each without that axis: views, or as in NumPy, copies of single elements."""
-    ndim = peek_array("unstack", x).ndim
-    axis = resolve_axis("unstack", axis, ndim)
-    return tuple(moveaxis(x, axis, 0)) if type(x) is Array and ndim > 1 else apply(_unstack, x, axis=axis)
+    shape = peek_array("unstack", x).shape
+    axis = resolve_axis("unstack", axis, len(shape))
+    is_long = shape[axis] > _MOST_JOINED and not is_tracer(x)
+    if type(x) is Array and (len(shape) > 1 or is_long):
+        return tuple(moveaxis(x, axis, 0))
+    if is_long:
+        return tuple(map(unwrap, moveaxis(wrap(as_jax("unstack", "x", x)), axis, 0)))
+    return apply(_unstack, x, axis=axis)

@@ -135,6 +135,18 @@ def test_many_arrays_join_along_any_axis_and_must_all_fit():
         xp.stack([*x, x[0, 0]])
 
 
+@pytest.mark.parametrize("convert", [xp.asarray, jnp.asarray, np.asarray])
+def test_a_long_axis_is_unstacked_by_one_small_program(convert):
+    x = convert(np.arange(3000, dtype="int32"))
+    entries = xp.unstack(x)
+    assert [int(entry) for entry in entries] == list(range(3000))
+    assert isinstance(entries[0], xp.Array if convert is xp.asarray else jax.Array)
+    shorter = convert(np.arange(2999, dtype="int32"))
+    with compilations() as programs:
+        xp.unstack(shorter)
+    assert "jit(unstack)" not in programs
+
+
 class Elsewhere:
     """An array on a device that JAX does not know, which comes to the host only when asked to."""
 
