@@ -82,7 +82,8 @@ class Array(Handle, Operators):
     @property
     def T(self) -> Array:
         """The transpose of a matrix."""
-        if len(shape := self.shape) != 2:
+        value = self._value
+        if len(shape := (self if value is None else value).shape) != 2:
             raise ValueError(f"T: the array has shape {shape}; it must have 2 axes, or use mT or xp.permute_dims")
         return wrap_view(taken(self, permutation(shape, (1, 0))))
 

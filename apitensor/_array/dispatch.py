@@ -42,7 +42,7 @@ def apply(formula: Formula, /, *operands: Any, **options: Any) -> Any:
             if (operand := operand._value) is None:
                 return _apply_with_care(formula, operands, options)
         elif type(operand) is np.ndarray and operand.dtype in NARROW:
-            operand = snapshot(operand)
+            operand = snapshot(operand) if operand.ndim else operand.copy()
         elif not isinstance(operand, jax.Array) or id(operand) in LENT:
             return _apply_with_care(formula, operands, options)
         if operand.dtype in WIDE:

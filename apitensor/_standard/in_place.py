@@ -9,7 +9,7 @@ import numpy as np
 
 from apitensor._array import changing_sizes, indexing, ownership
 from apitensor._array.access import overlaps, store
-from apitensor._array.array import Array
+from apitensor._array.array import Array, wrap
 from apitensor._array.boundary import unwrap
 from apitensor._array.dispatch import binary
 from apitensor._array.dtypes import COMPLEX, INTEGER, NARROW, WIDE, check_same_kind, rank_of
@@ -24,7 +24,10 @@ from apitensor._standard.elementwise import LARGEST_UNROLLED_POWER
 def in_place(name: str, x: Array, other: Any) -> None:
     """Store the namespace's ``name(x, other)`` in `x`."""
     if (old := x._value) is not None:  # The usual case takes no lock while it computes.
-        if ownership.replace_if_unchanged(x, old, _result(name, x, other, old)):
+        new = getattr(namespace, name)(x, other)
+        if new._value is None or new._value.aval is not old.aval:
+            new = _fitted(name, new, old)
+        if ownership.replace_if_unchanged(x, old, new):
             return
     elif x._view is not None and name != "matmul":
         exponent = other if name == "pow" and type(other) is int else None
@@ -39,23 +42,23 @@ def in_place(name: str, x: Array, other: Any) -> None:
     ownership.holding(bases, _in_two_steps, name, x, other)
 
 
-def _result(name: str, x: Array, other: Any, like: Any) -> Array:
-    """The new elements of `x`, which has the shape and dtype of `like`."""
-    result = getattr(namespace, name)(x, other)
-    value = result._value
+def _fitted(name: str, result: Array, like: Any) -> Array:
+    """`result`, in a buffer of its own, as the new elements of an array with the shape and dtype of `like`."""
+    value = unwrap(result)
     if value.shape != like.shape:
         raise _other_shape(name, value.shape, like.shape)
     if value.dtype is like.dtype:
-        return result
+        return wrap(value)
     storable(f"in-place {name}", value, like.dtype)
-    return result.astype(like.dtype)
+    return wrap(value).astype(like.dtype)
 
 
 def _in_two_steps(name: str, x: Array, other: Any) -> None:
+    new = _fitted(name, getattr(namespace, name)(x, other), x)
     if x._view is None:
-        ownership.replace(x, unwrap(_result(name, x, other, x)))
+        ownership.replace(x, unwrap(new))
     else:
-        x[...] = _result(name, x, other, x)
+        x[...] = new
 
 
 def _other_shape(name: str, given: tuple[int, ...], shape: tuple[int, ...]) -> ValueError:

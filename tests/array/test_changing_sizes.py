@@ -32,6 +32,7 @@ def test_an_lu_factorisation_compiles_one_program_a_step():
         "x.T[1, :k] **= 2",
         "x[k:] /= 4",
         "x[:k] -= row",
+        "x += x[[1, 2, 3, 4, 5, 6, 0, 0]][: [1, 7][k % 2], : [1, 7][k // 2 % 2]]",
         "y = x[k::-1, None] + x[None, :2]; xp.reshape(y, (-1,))[1] = 5; x[:k, :3] = (y[1:, 0] * 2)[:, :3]",
         "x[:k][x[:k] > x[k]] = 1",
         "x[k, :k] = x[:k, :k] @ x[:k, 0] % 7",
