@@ -36,3 +36,13 @@ def maxsim(name: str) -> tuple[np.ndarray, np.ndarray, int]:
     """The lengths of the queries and of the documents, and their width."""
     queries, documents = {"rerank": (1, 20000), "in-batch": (256, 1024)}[name]
     return np.full(queries, 32, np.int32), _lengths(np.random.default_rng(0), documents, 120, 0.5, 512), 128
+
+
+def segments(name: str) -> tuple[np.ndarray, int]:
+    """The lengths and the width. In "skewed", one sequence holds half of the rows."""
+    rng = np.random.default_rng(0)
+    if name == "long":
+        return np.clip(rng.lognormal(4.2, 0.8, 8192), 1, 1024).astype(np.int32), 256
+    if name == "short":
+        return rng.integers(0, 17, 200_000).astype(np.int32), 64
+    return np.array([400_000, *[100] * 4000], np.int32), 128

@@ -137,7 +137,8 @@ def over_explicit_axes(
             lambda *shards: cuts.run(on_shard, dtypes, *shards),
             in_specs=tuple(specs),
             out_specs=cuts.specs(axes.results),
-            axis_names=frozenset(mesh.explicit_axes),
+            # No names stand for all the axes that no surrounding vmap has taken, which JAX does not tell.
+            axis_names=frozenset(() if mesh.are_all_axes_explicit else mesh.explicit_axes),
         )
         whole = function(*map(jax.sharding.reshard, operands, specs))
         # A mesh axis of one device may lie along a whole axis. A result that is like an operand keeps that in its type.

@@ -54,6 +54,12 @@ def test_an_activation_and_its_gradients(path, mode):
     assert set(exchanges) <= {"all-reduce"}
 
 
+def test_a_vmap_over_one_explicit_axis_of_an_array_that_another_cuts():
+    x = normal(ROWS, 2 * COLUMNS)
+    result, exchanges = run("explicit", jax.vmap(nn.relu), (x,), (BOTH,), BOTH)
+    assert (result.tolist(), exchanges) == (np.maximum(x, 0).tolist(), [])
+
+
 @pytest.mark.parametrize("mode", MODES[:2])
 def test_a_packed_gate_and_a_mean_across_shards(path, mode):
     x, target = normal(3 * ROWS, 6), normal(3 * ROWS, 3)
@@ -175,7 +181,7 @@ def test_one_ragged_batch_for_each_device(path, mode, pooling):
 
 
 @in_every_mode
-def test_pooling_a_batch_for_each_row_of_devices_and_a_share_of_the_features_for_each_column(mode):
+def test_pooling_a_batch_for_each_row_of_devices(mode):
     _, _, values, offsets = _stacked_pairs()
 
     def pooled(values, offsets):
@@ -185,8 +191,10 @@ def test_pooling_a_batch_for_each_row_of_devices_and_a_share_of_the_features_for
         result, pull_back = jax.vjp(lambda values: jax.vmap(pooled)(values, offsets), values)
         return result, *pull_back(result)
 
-    specs = P("rows", None, "columns"), P("rows")
-    (result, gradient), exchanges = run(mode, function, (values, offsets), specs, (BOTH, specs[0]))
+    # JAX cannot yet differentiate a shard_map inside the vmap of another explicit axis, if it keeps an intermediate.
+    features = None if mode == "explicit" else "columns"
+    specs = P("rows", None, features), P("rows")
+    (result, gradient), exchanges = run(mode, function, (values, offsets), specs, (P("rows", features), specs[0]))
     tops = [
         [special.softmax(x[at[i] : at[i + 1]], 0).max(0) for i in (2, 0, 2)]
         for x, at in zip(values.astype(float), offsets, strict=True)

@@ -24,30 +24,39 @@ def _rows(count: int) -> jax.Array:
     return lax.broadcasted_iota(jnp.int32, (count, 1), 0)
 
 
-def _sums_in_turn(values: jax.Array, ids: jax.Array, offsets: jax.Array) -> jax.Array:
+def _sums_in_turn(start: jax.Array, values: jax.Array, ids: jax.Array, offsets: jax.Array) -> jax.Array:
     """A long sum loses digits that way, so each chunk of rows within one sequence is summed by itself first."""
-    count, size = len(offsets) - 1, max(_SHORTEST_CHUNK, math.isqrt(len(values)))
-    chunks = len(values) // size
-    owners, last = (ids[start : chunks * size : size] for start in (0, size - 1))
-    chunk = lax.iota(jnp.int32, len(values)) // size
-    places = jnp.where(jnp.append(owners == last, False)[chunk], count + chunk, jnp.where(ids < count, ids, -1))
-    sums = jnp.zeros((count + chunks, values.shape[1]), values.dtype).at[places].add(values, **_DROPPING)
-    return sums.at[jnp.where(owners < count, owners, -1)].add(sums[count:], **_DROPPING)[:count]
+    size = max(_SHORTEST_CHUNK, math.isqrt(len(values)))
+    sums, chunks = jnp.full((len(offsets) - 1, values.shape[1]), start), len(values) // size
+    owners, last = (ids[first : chunks * size : size] for first in (0, size - 1))
+    is_whole = (owners == last) & (owners < len(sums))
+    (whole,) = jnp.nonzero(is_whole, size=chunks)
+
+    def add_chunk(index: jax.Array, sums: jax.Array) -> jax.Array:
+        return sums.at[owners[whole[index]]].add(lax.dynamic_slice_in_dim(values, whole[index] * size, size).sum(0))
+
+    if sums.size and chunks:
+        sums = lax.fori_loop(0, is_whole.sum(), add_chunk, sums)
+        ids = jnp.where(jnp.pad(jnp.repeat(is_whole, size), (0, len(ids) % size)), -1, ids)
+    return sums.at[ids].add(values, **_DROPPING)
 
 
-def _sums_in_a_tree(values: jax.Array, ids: jax.Array, offsets: jax.Array) -> jax.Array:
+def _sums_in_a_tree(start: Any, values: jax.Array, ids: jax.Array, offsets: jax.Array) -> jax.Array:
     """A GPU would add a scatter's terms in an order that changes from run to run."""
 
     def add(earlier: Any, later: Any) -> tuple[jax.Array, jax.Array]:
         return later[0], jnp.where(earlier[0] == later[0], earlier[1] + later[1], later[1])
 
     running = lax.associative_scan(add, (ids[:, None], values))[1]
-    return take_rows(running, offsets[1:] - 1, jnp.diff(offsets) > 0)
+    return start + take_rows(running, offsets[1:] - 1, jnp.diff(offsets) > 0)
 
 
 def _reduced(reduction: Reduction, identity: Any, values: jax.Array, ids: jax.Array, offsets: jax.Array) -> jax.Array:
-    if reduction == "add" and jnp.issubdtype(values.dtype, jnp.inexact):
-        return lax.platform_dependent(values, ids, offsets, cpu=_sums_in_turn, default=_sums_in_a_tree)
+    """Of floats, NaN if the offsets are bad."""
+    if jnp.issubdtype(values.dtype, jnp.inexact):
+        identity = missing_unless(offsets_hold(offsets, len(values)), identity)
+        if reduction == "add":
+            return lax.platform_dependent(identity, values, ids, offsets, cpu=_sums_in_turn, default=_sums_in_a_tree)
     start = jnp.full((len(offsets) - 1, values.shape[1]), identity)
     return getattr(start.at[ids], reduction)(values, indices_are_sorted=True, **_DROPPING)
 
@@ -83,8 +92,8 @@ def _written(formula: Formula, totals: Terms, values: Terms, ids: jax.Array, off
 def reduce(formula: Formula, values: Sequence[jax.Array], offsets: jax.Array, results: Sequence[Any]) -> Any:
     capacity = len(values[0])
     summary = _summary(formula, _totals(formula, values, _segment_ids(offsets, capacity), offsets), offsets)
-    valid = offsets_hold(offsets, capacity)
-    return [missing_unless(valid, x.astype(result.dtype)) for x, result in zip(summary, results, strict=True)]
+    summary, valid = [x.astype(y.dtype) for x, y in zip(summary, results, strict=True)], offsets_hold(offsets, capacity)
+    return [x if jnp.issubdtype(x.dtype, jnp.inexact) else missing_unless(valid, x) for x in summary]
 
 
 def spread(formula: Formula, given: Sequence[jax.Array], offsets: jax.Array, result: Any) -> jax.Array:
@@ -125,7 +134,7 @@ def move_back(values: jax.Array, source_offsets: jax.Array, offsets: jax.Array, 
 
     def in_a_tree(terms: jax.Array, origin: jax.Array) -> jax.Array:
         order, groups = grouped(origin, capacity)
-        return _sums_in_a_tree(terms[order], origin[order], groups)
+        return _sums_in_a_tree(0, terms[order], origin[order], groups)
 
     operands = values.astype(working_dtype(values.dtype)), jnp.where(has_one, origin, capacity)
     sums = lax.platform_dependent(*operands, cpu=in_turn, default=in_a_tree)
