@@ -70,6 +70,5 @@ def _needs(query_length: float, candidates: int, body_rows: float) -> np.ndarray
 
 
 def _ragged(arrays: list[np.ndarray], sequences: int, capacity: int) -> ragged.Ragged:
-    words, lengths = np.concatenate(arrays), np.array([len(array) for array in arrays])
-    values = xp.asarray(np.pad(words, (0, capacity - len(words))))
-    return ragged.Ragged.from_lengths(values, np.pad(lengths, (0, sequences - len(lengths))))
+    texts = ragged.Ragged.from_list([*arrays, *[arrays[0][:0]] * (sequences - len(arrays))], capacity=capacity)
+    return texts.with_values(xp.asarray(texts.values))

@@ -29,5 +29,4 @@ def rarities(words: Sequence[str], training_pairs: Sequence[Pair]) -> xp.Array:
 
 def log_lengths(texts: ragged.Ragged, *, for_rows_of: ragged.Ragged) -> Any:
     """A column with the logarithm of ``len(texts[i])``, roughly centred, in each row of ``for_rows_of[i]``."""
-    text = xp.searchsorted(for_rows_of.offsets[1:-1], xp.arange(len(for_rows_of.values)), side="right")
-    return xp.log1p(texts.lengths.astype(xp.float32))[text, None] - 3
+    return for_rows_of.broadcast(xp.log1p(texts.lengths.astype(xp.float32))[:, None] - 3).values

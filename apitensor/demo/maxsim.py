@@ -67,6 +67,6 @@ class MaxSim:
             features = xp.concat([self._rarity[texts.values], log_lengths(texts, for_rows_of=texts)], axis=1)
             weights: Any = nn.softplus(nn.relu(features @ weigher.hidden, bias=weigher.hidden_bias) @ weigher.output)
             # Spare rows hold a real word's number, so they are finite, and `maxsim` gives them no gradient.
-            return ragged.Ragged(weights[:, None] * unit_vectors(params.embedding, texts.values), texts.offsets)
+            return texts.with_values(weights[:, None] * unit_vectors(params.embedding, texts.values))
 
         return encode(batch.queries, params.queries), encode(batch.bodies, params.bodies)

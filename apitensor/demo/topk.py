@@ -8,7 +8,7 @@ import numpy as np
 import apitensor as xp
 from apitensor import nn, ragged
 from apitensor.demo.batches import Batch
-from apitensor.demo.corpus import LONGEST_QUERY, Pair
+from apitensor.demo.corpus import Pair
 from apitensor.demo.features import log_lengths, normal, rarities, unit_vectors
 
 # Tuned on the training modules alone, with a sixth of their pairs set aside.
@@ -57,8 +57,7 @@ class TopK:
         # A long body holds a good match for any word by chance, so the scorer is told its length.
         length = log_lengths(batch.bodies, for_rows_of=best)
         features = xp.concat([4 * best.values - 2, self._rarity[batch.queries.values], length], axis=1)
-        word_scores = ragged.Ragged(features, best.offsets).map(score_words)
-        return word_scores.to_padded(LONGEST_QUERY).sum(axis=1)
+        return best.with_values(features).map(score_words).sum()
 
     def choices(self, params: Params, batch: Batch) -> tuple[xp.Array, xp.Array]:
         scores = self.score(params, batch).reshape((-1, self.candidates))

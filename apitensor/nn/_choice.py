@@ -39,9 +39,9 @@ def why_xla_is_better(*_: Shape, function: ScalarFunction, fusion: Fusion) -> st
     # With a sum beside other results, as in a bias's gradient, or with many parts, XLA makes several passes.
     sums_too = len({port.shape for port in fusion.results}) > 1
     is_hard_to_fuse = sums_too and not (_TRANSCENDENTAL if is_narrow else SINES).isdisjoint(names)
-    follows_a_product = any(port.parts > 1 or 1 < math.prod(port.shape) < elements for port in ports)
+    has_bias, is_packed = any(1 < math.prod(x.shape) < elements for x in ports), any(x.parts > 1 for x in ports)
     if elements % XLA_VECTOR or is_hard_to_fuse or any(port.parts > 2 for port in fusion.results):
         return None
-    if is_narrow and intensity > (_BEHIND if follows_a_product else _FAR_BEHIND):
+    if is_narrow and (is_packed or intensity > (_BEHIND if has_bias else _FAR_BEHIND)):
         return None
     return "XLA is about as fast, and can fuse the work with its neighbours"

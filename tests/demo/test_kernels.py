@@ -18,18 +18,20 @@ from tests.support import KERNEL_PATH, kernels_in, lower_for_cuda
 pytestmark = pytest.mark.kernels
 
 BACKWARD = {"winners_row_gradient", "winners_y_gradient", "update"}
-HELPERS = {"schedule", "maxsim_sum"}  # further launches of the operations above, with no line of their own
+# Launches that belong to an operation of another name.
+PART_OF = {"schedule": None, "survey": None, "maxsim_sum": "maxsim", "sum": "reduce", "sum_chunks": "reduce"}
 
 
 def test_on_a_gpu_the_kernels_run_and_the_path_lines_name_just_those(model, pairs, vocabulary):
     rng, optimizer = np.random.default_rng(0), optim.adam(0.01)
     params, batch = model.init(rng), next(training.endless_batches(model, pairs, vocabulary, rng))
     step, carry = OneDevice().jit(functools.partial(training.step, model, optimizer)), (params, optimizer.init(params))
-    in_training = {TopK: {"match_topk", *BACKWARD}, MaxSim: {"maxsim", *BACKWARD}}[type(model)]
-    for function, first, expected in (step, carry, in_training), (model.score, params, {"match_topk"}):
+    in_training = {TopK: {"match_topk", "reduce"}, MaxSim: {"maxsim"}}[type(model)] | {"broadcast", *BACKWARD}
+    in_scoring = {"match_topk", "broadcast"} | in_training & {"reduce"}
+    for function, first, expected in (step, carry, in_training), (model.score, params, in_scoring):
         with recorded_paths() as paths:
             text = lower_for_cuda(function, first, batch)
-        assert set(kernels_in(text)) - HELPERS == expected
+        assert {PART_OF.get(name, name) for name in kernels_in(text)} - {None} == expected
         assert {line.split(":")[0] for line in paths if line.endswith(": Pallas kernel")} == expected
         assert "manual_computation" not in text
         assert "all_reduce" not in text

@@ -57,6 +57,7 @@ MATRIX, ROW = (4096, 1024), (1024,)
         (lambda a, b: nn.gelu(a, bias=b), [MATRIX, ROW], "float32", []),
         (lambda a, b: nn.gelu(a, bias=b), [MATRIX, ROW], "bfloat16", ["gelu", "gelu_gradient"]),
         (lambda a, b: nn.sigmoid(a, bias=b), [MATRIX, ROW], "bfloat16", ["sigmoid_gradient"]),
+        (nn.swiglu, [MATRIX], "bfloat16", ["swiglu", "swiglu_gradient"]),
         (nn.lstm_gates, [(4096, 4096), MATRIX], "float32", ["lstm_gates_gradient"]),
         (nn.relu, [(4099, 1023)], "float32", ["relu", "relu_gradient"]),
     ],

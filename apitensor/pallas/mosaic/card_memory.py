@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from apitensor.pallas.arithmetic import Index
 from apitensor.pallas.mosaic.assembly import Shape, assemble, braced, held, runs_of
@@ -30,10 +31,11 @@ class CardBuffer(Buffer):
                 address += jnp.asarray(index[axis]).astype(address.dtype) * stride
         return address
 
-    def _load(self, index: Sequence[Index], mask: Any, result: Shape, length: int) -> jax.Array:
+    def _load(self, index: Sequence[Index], mask: Any, result: Shape, length: int, fill: np.ndarray) -> jax.Array:
         def text(words: list[str], address: list[str], mask: Sequence[str] = ()) -> str:
-            zeros = _moves(words, ["0"] * len(words) * len(mask), length * self.dtype.itemsize)
-            return zeros + self._whole("ld", words, address[0], length, mask)
+            bits = int.from_bytes(fill.tobytes() * (length // len(words)), "little")
+            filled = _moves(words, [str(bits)] * len(words) * len(mask), length * self.dtype.itemsize)
+            return filled + self._whole("ld", words, address[0], length, mask)
 
         operands, stored = [self.address(*index), *_present(mask)], Shape(result.shape, self._stored_dtype)
         return convert(assemble(text, operands, [stored], times=held(result.shape) // length)[0], self.dtype)

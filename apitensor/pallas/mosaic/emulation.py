@@ -53,8 +53,9 @@ class EmulatedBuffer(Buffer):
             mask &= (within >= low) & (within < high)
         return jnp.broadcast_to(jnp.where(mask, jnp.where(is_inside, position, zero + 1), zero), shape)
 
-    def _load(self, index: Sequence[Index], mask: Any, result: Shape, length: int) -> jax.Array:
-        return self._gather(self._positions(index, mask, None, result.shape, length))
+    def _load(self, index: Sequence[Index], mask: Any, result: Shape, length: int, fill: np.ndarray) -> jax.Array:
+        values = self._gather(self._positions(index, mask, None, result.shape, length))
+        return jnp.where(mask, values, fill) if fill else values
 
     def load_into(self, values: jax.Array, at: jax.Array, part: tuple[Index, Index]) -> jax.Array:
         place = jnp.arange(values.shape[2], dtype=at.dtype)

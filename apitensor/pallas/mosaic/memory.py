@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from apitensor.pallas.arithmetic import Index
 from apitensor.pallas.mosaic.assembly import Shape, assemble
@@ -59,9 +60,10 @@ class Buffer(abc.ABC):
         """The greatest ``length`` for positions that are sums of multiples of ``steps``."""
         return math.gcd(min(self.alignment, VECTOR_BYTES) // self.dtype.itemsize, *steps)
 
-    def load(self, *index: Index, mask: jax.Array | None = None, length: int = 1) -> jax.Array:
-        """0 where the mask is false."""
-        return self._load(index, mask, Shape(_shape_of(index, mask, length), self.dtype), length)
+    def load(self, *index: Index, mask: jax.Array | None = None, length: int = 1, fill: Any = 0) -> jax.Array:
+        """The constant ``fill`` where the mask is false."""
+        result = Shape(_shape_of(index, mask, length), self.dtype)
+        return self._load(index, mask, result, length, np.asarray(fill, self.dtype))
 
     @abc.abstractmethod
     def load_into(self, values: jax.Array, at: jax.Array, part: tuple[Index, Index]) -> jax.Array:
@@ -90,7 +92,7 @@ class Buffer(abc.ABC):
         """Start to bring these elements' sectors into the L2 cache."""
 
     @abc.abstractmethod
-    def _load(self, index: Sequence[Index], mask: Any, result: Shape, length: int) -> jax.Array: ...
+    def _load(self, index: Sequence[Index], mask: Any, result: Shape, length: int, fill: np.ndarray) -> jax.Array: ...
 
     @abc.abstractmethod
     def _store(self, index: Sequence[Index], mask: Any, part: Part, value: jax.Array, length: int) -> None: ...

@@ -17,7 +17,7 @@ from apitensor.pallas.mosaic.memory import Buffer
 from apitensor.pallas.mosaic.registers import repeated, where
 from apitensor.pallas.ragged.teams import Survey, Teams, Tuning
 
-_MOVING = Tuning()
+_MOVING = Tuning(turns=2)
 
 
 def move(

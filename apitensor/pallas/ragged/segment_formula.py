@@ -23,6 +23,7 @@ class Formula(NamedTuple):
     terms: Callable[..., Terms] | None = None  # (row number, *values) -> a term for each reduction
     reductions: tuple[Reduction, ...] = ()
     identities: tuple[np.ndarray, ...] = ()  # in the dtypes of the terms
+    padding: Any = 0  # a value whose terms change no total, in a row with the largest number
     weigh: Callable[..., jax.Array] | None = None  # (first term, second term, first total) -> what the second counts as
     spread: Callable[..., jax.Array] | None = None  # (row number, *summary, *values) -> the row of the result
 

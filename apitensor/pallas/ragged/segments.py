@@ -22,7 +22,7 @@ from apitensor.pallas.mosaic.registers import full, repeated, split, where
 from apitensor.pallas.ragged.segment_formula import Formula, Terms
 from apitensor.pallas.ragged.teams import Share, Span, Survey, Team, Teams, Tuning, cut
 
-_REDUCING, _SPREADING, _BOTH = Tuning(), Tuning(), Tuning()
+_REDUCING, _SPREADING, _BOTH = Tuning(turns=8), Tuning(turns=2), Tuning(across=4, turns=8, usual_turns=1)
 _GROUP = 32  # chunks, or groups of the level below
 _MOST_UNGROUPED = 1024
 _STEPS_OF_TOTALS = 2  # They take several times the registers of rows.
@@ -116,20 +116,21 @@ class _Work:
         """Each thread's totals, with those of its rows in the span, or of its entries in a level."""
         formula, length = self.formula, self.teams.length
 
-        def terms(row: jax.Array, values: Sequence[jax.Array]) -> list[jax.Array]:
-            assert formula.terms is not None
-            pairs = zip(formula.terms(row, *values) if are_rows else values, formula.identities, strict=True)
-            return [jnp.where(row >= 0, term, identity) for term, identity in pairs]
+        fills = [formula.padding] * len(sources) if are_rows else formula.identities
 
         def merge(totals: Terms, rows: Sequence[jax.Array], values: Sequence[Any]) -> list[jax.Array]:
-            return formula.merge(totals, *map(terms, rows, zip(*values, strict=True)))
+            assert formula.terms is not None
+            return formula.merge(
+                totals, *(map(formula.terms, rows, *values) if are_rows else zip(*values, strict=True))
+            )
 
         def visit(row: jax.Array, column: jax.Array, mask: jax.Array, totals: Terms) -> Terms:
-            values = [split(x.load(row, column, mask=mask, length=length), 0) for x in sources]
-            return self._on_each(merge, totals, split(repeated(where(mask, row, -1), length), 0), values)
+            pairs = zip(sources, fills, strict=True)
+            values = [split(x.load(row, column, mask=mask, length=length, fill=fill), 0) for x, fill in pairs]
+            return self._on_each(merge, totals, split(repeated(where(mask, row, 2**31 - 1), length), 0), values)
 
         totals = totals or [full((1, THREADS, length), x, x.dtype) for x in formula.identities]
-        return self.teams.walk(team, span, visit, totals, None if are_rows else _STEPS_OF_TOTALS)
+        return self.teams.walk(team, span, visit, totals, steps=None if are_rows else _STEPS_OF_TOTALS)
 
     def _of_team(self, totals: Terms) -> Terms:
         for bit in range(self.teams.depth.bit_length() - 1):
@@ -182,4 +183,4 @@ class _Work:
             value = self._on_each(lambda *x: spread(*x).astype(out.dtype), repeated(row, length), *summary, *loaded)
             out.store(row, column, value=value, mask=mask, length=length)
 
-        self.teams.walk(team, share.rows, visit)
+        self.teams.walk(team, share.rows, visit, backwards=bool(values))  # The cache has the last rows, if any.

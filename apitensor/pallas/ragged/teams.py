@@ -136,7 +136,14 @@ class Teams:
         return Share(sequence, start, end - start, rows, whole, exists)
 
     def walk(
-        self, team: Team, span: Span, visit: Callable[..., Any], state: Any = None, steps: int | None = None
+        self,
+        team: Team,
+        span: Span,
+        visit: Callable[..., Any],
+        state: Any = None,
+        *,
+        steps: int | None = None,
+        backwards: bool = False,
     ) -> Any:
         """``state = visit(positions, columns, mask, state)``, for lanes of ``steps``, until the span is covered."""
         steps = steps or self.steps
@@ -147,7 +154,7 @@ class Teams:
         place += steps_and_threads(steps)[0] * self.depth
 
         def turn(number: jax.Array, state: Any) -> Any:
-            index = place + number * (steps * self.depth)
+            index = place + (turns - 1 - number if backwards else number) * (steps * self.depth)
             position = first + index if gap is None else first + index + where(index >= head, gap, 0)
             return visit(position, column, index < size, state)
 

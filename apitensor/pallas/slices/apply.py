@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from apitensor._array.dtypes import DType, int64, missing_value
 from apitensor._formula.scalar_function import ScalarFunction
@@ -30,6 +31,7 @@ from apitensor.pallas.slices.windows import Plan, bounds, first_position, positi
 _STEPS = {"reading": 2, "filling": 2, "by element": 8}  # vectors for each thread
 _ALIGNMENTS = (128, 32)  # a cache line, and a sector of it
 _FEWEST_IN_A_ROW = 8  # of those, so that aligning it wastes little
+_QUICKLY_COPIED = 2**23  # bytes
 
 
 def apply(*operands: jax.Array, plan: Plan, function: ScalarFunction, dtype: DType, members: int) -> jax.Array:
@@ -80,8 +82,13 @@ def _launch(
     flat = [x.ravel() for x in arrays]
     written = InPlace(flat.pop(0)) if in_place else jax.ShapeDtypeStruct((result.size,), dtype)
     with jax.enable_x64(jax.enable_x64.value or index_dtype == int64):
-        operands = flat, [x.reshape(1) for x in starts]
+        operands = jax.tree.map(_apart, (flat, [x.reshape(1) for x in starts]))
         return launch("slices_apply", kernel, operands, written, blocks=cut.blocks).reshape(result.shape)
+
+
+def _apart(x: jax.Array) -> jax.Array:
+    """In a loop, XLA would pass a slice to the kernel without a copy, which takes the host 10 µs for each launch."""
+    return lax.optimization_barrier(x) if x.nbytes < _QUICKLY_COPIED else x
 
 
 class _Cut:

@@ -24,6 +24,7 @@ from apitensor.ragged._offsets import (
     offsets_of_lengths,
     per_row,
     report_offsets,
+    running_total,
 )
 from apitensor.ragged._resize import joined, resized
 from apitensor.ragged._room import Room
@@ -62,8 +63,13 @@ def _take(values: jax.Array, offsets: jax.Array, ids: jax.Array, *, capacity: in
     report_unless(in_range, f"take: an id is out of range for {count} sequences")
     ids = jnp.where(in_range, jnp.where(ids < 0, ids + count, ids), 0)
     lengths = offsets.at[ids + 1].get(mode="clip") - offsets[ids]
-    taken, _ = offsets_of_lengths("take", jnp.where(in_range, lengths, -1), len(values), capacity)
-    taken = jnp.where(offsets_hold(offsets, len(values)), taken, -1)
+    # A negative length makes the offsets bad. Without the barrier, XLA would gather anew in each step of the sum.
+    taken = running_total(
+        lax.optimization_barrier(jnp.where(in_range & offsets_hold(offsets, len(values)), lengths, -1))
+    )
+    report_unless(
+        offsets_hold(taken, capacity), f"take: the lengths add up to more than the capacity of {capacity} rows"
+    )
     return moved(values, offsets, taken, ids, capacity=capacity), taken
 
 

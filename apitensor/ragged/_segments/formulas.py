@@ -49,8 +49,8 @@ def reduction(kind: Kind, dtype: DType, with_winners: bool) -> Formula:
         return Formula(kind, _divided if kind == "mean" else _as_they_are, terms, ("add",), (np.zeros((), held),))
     bound = np.asarray(_bound(dtype, kind), held)
     if not with_winners:
-        return Formula(kind, _as_they_are, terms, (kind,), (bound,))  # type: ignore[arg-type]
-    return Formula(kind, _as_they_are, terms, (kind, "min"), (bound, NO_WINNER), if_it_wins)  # type: ignore[arg-type]
+        return Formula(kind, _as_they_are, terms, (kind,), (bound,), bound)  # type: ignore[arg-type]
+    return Formula(kind, _as_they_are, terms, (kind, "min"), (bound, NO_WINNER), bound, if_it_wins)  # type: ignore[arg-type]
 
 
 def _to_the_winner(row: jax.Array, value: jax.Array, winner: jax.Array) -> jax.Array:
@@ -83,7 +83,7 @@ def softmax(kind: Softmax, dtype: DType) -> Formula:
         return jnp.exp(below) * scale if kind == "softmax" else below - scale
 
     return Formula(
-        kind, summarise, terms, ("max", "add"), (np.asarray(-np.inf, held), np.zeros((), held)), weigh, spread
+        kind, summarise, terms, ("max", "add"), (np.asarray(-np.inf, held), np.zeros((), held)), -np.inf, weigh, spread
     )
 
 
