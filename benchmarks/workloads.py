@@ -20,6 +20,8 @@ def match(name: str) -> MatchWorkload:
     rng = np.random.default_rng(0)
     if name == "search":
         return MatchWorkload(_lengths(rng, 4096, 8, 0.5, 32), _lengths(rng, 4096, 64, 0.7, 512), 128, 5)
+    if name == "word vectors":
+        return match("search")._replace(width=300)
     if name == "documents":
         return MatchWorkload(_lengths(rng, 256, 96, 0.7, 512), _lengths(rng, 256, 192, 0.7, 1024), 128, 4)
     return MatchWorkload(np.full(1024, 64, np.int32), np.full(1024, 256, np.int32), 128, 4)

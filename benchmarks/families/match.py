@@ -128,8 +128,8 @@ def _pooling_contenders(name: str, dtype: str) -> Iterator[Contender]:
 
 def cases() -> Iterator[Case]:
     variants = [("bfloat16", False), ("bfloat16", True), ("float32", False)][0 if ON_GPU else 2 :]
-    for name in ("search", "documents", "uniform"):
-        for dtype, awkward in variants:
+    for name in ("search", "documents", "uniform", "word vectors"):
+        for dtype, awkward in variants[-1:] if name == "word vectors" else variants:
             x_lengths, y_lengths, width, channels = _workload(name, awkward)
             rows, entries = int(x_lengths.sum() + y_lengths.sum()), channels * int(x_lengths @ y_lengths)
             for direction, passes in (("forward", 1), ("gradient", 2)):
@@ -139,7 +139,7 @@ def cases() -> Iterator[Case]:
                     TOLERANCE[dtype],
                     bytes=(passes * (rows + width * channels) * width + entries) * jnp.dtype(dtype).itemsize,
                 )
-            if name != "uniform" and (dtype, awkward) == variants[0]:
+            if name in ("search", "documents") and (dtype, awkward) == variants[0]:
                 moved = (rows * width + int(x_lengths.sum()) * channels * len(_KS)) * jnp.dtype(dtype).itemsize
                 contenders = functools.partial(_pooling_contenders, name, dtype)
                 yield Case(f"{name}, {dtype}, top-k", contenders, TOLERANCE[dtype], bytes=moved)

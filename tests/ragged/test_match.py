@@ -156,7 +156,9 @@ def test_what_an_activation_captures_is_differentiated(path):
         activation = lambda s: scale * jnp.log(s * s)  # noqa: E731
         return match(*batch.on_device("float32"), size=batch.size + 2, activation=activation).values.sum()
 
-    assert_close(jax.grad(loss)(2.0), np.log(flat(matrices(batch), batch.size) ** 2).sum(), 1e-5)
+    expected = np.log(flat(matrices(batch), batch.size) ** 2).sum()
+    assert_close(jax.grad(loss)(2.0), expected, 1e-5)
+    assert_close(loss(2.0), 2 * expected, 1e-5)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,6 @@ from apitensor.pallas.ragged.pairs import PairShape
 from apitensor.ragged._checks import check_operands, resolve_precision, trace_activation, with_room
 from apitensor.ragged._match import rules
 from apitensor.ragged._match.matches import Matches, assemble_matches
-from apitensor.ragged._match.xla import activate
 from apitensor.ragged._offsets import check_count, entries_fit, report_offsets
 from apitensor.ragged._ragged import Ragged
 from apitensor.ragged._resize import resized
@@ -100,11 +99,8 @@ def _match_matrix(
     report_offsets("match_matrix", "y's offsets", y_offsets, len(y))
     report_unless(entries_fit(x_offsets, y_offsets, shape), f"match_matrix: size is {shape.size}, which is too small")
     dtype = jnp.promote_types(x.dtype, y.dtype)
-    operands = (x.astype(dtype), w, y.astype(dtype), x_offsets, y_offsets)
+    operands = (x.astype(dtype), w, y.astype(dtype), x_offsets, y_offsets, *captured)
     result = jax.ShapeDtypeStruct((shape.size,), dtype)
-    params = {"shape": shape, "precision": resolve_precision(precision)}
-    if activation is None or not captured:
-        return rules.match(*operands, activation=activation, result=result, **params)
-    # What the activation captured may be traced or learned, so it is applied where JAX can see it.
-    scores = rules.match(*operands, activation=None, result=rules.unrounded(result), **params)
-    return activate(activation, scores, (x_offsets, y_offsets), shape, captured).astype(dtype)
+    return rules.match(
+        *operands, activation=activation, result=result, shape=shape, precision=resolve_precision(precision)
+    )

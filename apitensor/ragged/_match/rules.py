@@ -12,7 +12,7 @@ import jax
 
 from apitensor._array.dtypes import working_dtype
 from apitensor._formula.scalar_function import ScalarFunction
-from apitensor._primitive.definition import Rules, Shape, define_primitive
+from apitensor._primitive.definition import Rules, Shape, define_primitive, jvp_through
 from apitensor.pallas.ragged.pairs import PairShape
 from apitensor.ragged._match import xla
 from apitensor.ragged._match.projection import project, project_real_rows
@@ -59,30 +59,38 @@ _form.define(
 )
 
 
-def unrounded(result: Shape) -> Shape:
+def _unrounded(result: Shape) -> Shape:
     return Shape(result.shape, working_dtype(result.dtype))
+
+
+def _finish(
+    scores: jax.Array, *rest: jax.Array, activation: ScalarFunction | None, result: Shape, shape: PairShape
+) -> jax.Array:
+    return (scores if activation is None else activate(activation, scores, rest[:2], shape, rest[2:])).astype(
+        result.dtype
+    )
 
 
 def _match_xla(
     x: jax.Array,
     w: jax.Array,
     y: jax.Array,
-    *offsets: jax.Array,
+    *rest: jax.Array,
     activation: ScalarFunction | None,
     result: Shape,
     shape: PairShape,
     precision: Any,
 ) -> jax.Array:
     projection = project(x, w, precision)
-    scores = xla.matrices(projection, y, *offsets, result=unrounded(result), shape=shape, precision=precision)
-    return (scores if activation is None else activate(activation, scores, offsets, shape)).astype(result.dtype)
+    scores = xla.matrices(projection, y, *rest[:2], result=_unrounded(result), shape=shape, precision=precision)
+    return _finish(scores, *rest, activation=activation, result=result, shape=shape)
 
 
 def _match_kernel(
     x: jax.Array,
     w: jax.Array,
     y: jax.Array,
-    *offsets: jax.Array,
+    *rest: jax.Array,
     activation: ScalarFunction | None,
     result: Shape,
     **params: Any,
@@ -91,12 +99,12 @@ def _match_kernel(
     from apitensor.pallas.ragged import match as kernel
 
     if activation is not None and maths.why_not_in_kernel(activation):
-        scores = _match_kernel(x, w, y, *offsets, activation=None, result=unrounded(result), **params)
-        return activate(activation, scores, offsets, params["shape"]).astype(result.dtype)
-    if kernel.projects_well(x, w, params["shape"], pairs=len(offsets[0]) - 1):
-        return kernel.project_and_match(x, w, y, *offsets, activation=activation, result=result, **params)
+        scores = _match_kernel(x, w, y, *rest[:2], activation=None, result=_unrounded(result), **params)
+        return _finish(scores, *rest, activation=activation, result=result, shape=params["shape"])
+    if kernel.projects_well(x, w, params["shape"], pairs=len(rest[0]) - 1):
+        return kernel.project_and_match(x, w, y, *rest, activation=activation, result=result, **params)
     projection = project(x, w, params["precision"])
-    return kernel.match_projected(projection, y, *offsets, activation=activation, result=result, **params)
+    return kernel.match_projected(projection, y, *rest, activation=activation, result=result, **params)
 
 
 def _match_jvp(
@@ -107,23 +115,21 @@ def _match_jvp(
     result: Shape,
     **params: Any,
 ) -> tuple[jax.Array, jax.Array]:
-    (x, w, y, *offsets), (dx, dw, dy, *_) = operands, tangents
+    (x, w, y, *offsets), (dx, dw, dy) = operands[:5], tangents[:3]
     projected = functools.partial(project_real_rows, x_offsets=offsets[0], precision=params["precision"])
     projection, projection_tangent = projected(x, w), bilinear_tangent(projected, (x, w), (dx, dw))
-    params["result"] = result if activation is None else unrounded(result)
-    scores = match(*operands, activation=None, **params)
+    params["result"] = result if activation is None else _unrounded(result)
+    scores = match(*operands[:5], activation=None, **params)
     tangent = bilinear_tangent(
         functools.partial(_matrices, **params), (projection, y, *offsets), (projection_tangent, dy)
     )
     if activation is None:
         return scores, tangent
-
-    def finish(scores: jax.Array) -> jax.Array:
-        return activate(activation, scores, tuple(offsets), params["shape"]).astype(result.dtype)
-
-    return jax.jvp(finish, (scores,), (tangent,))
+    finish = functools.partial(_finish, activation=activation, result=result, shape=params["shape"])
+    return jvp_through(finish, (scores, *operands[3:]), (tangent, *tangents[3:]))
 
 
+# (x, w, y, x's offsets, y's offsets, *what the activation captured)
 match = define_primitive(
     "match_matrix",
     Rules(
