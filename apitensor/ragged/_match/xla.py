@@ -1,12 +1,14 @@
 """The match matrices and their two transposes through XLA.
 
-Every pair's matrix is cut into square tiles, and a loop takes the tiles a group at a time: gather rows, multiply,
-scatter. The loop runs once for each group of real tiles, so time follows the lengths even when they are traced.
+Every pair's matrix is cut into tiles, and a loop takes the tiles a group at a time: gather rows, multiply, scatter.
+The loop runs once for each group of real tiles, so time follows the lengths even when they are traced. A tile's entries
+move in runs, one for each row, which costs a small part of what moving them one by one does.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,13 +20,25 @@ from apitensor._formula.scalar_function import ScalarFunction
 from apitensor._primitive.definition import Shape
 from apitensor.nn._fused import evaluate
 from apitensor.pallas.ragged.pairs import PairShape
-from apitensor.ragged._offsets import Pairs, lay_out_pairs, locate, map_rows, missing_unless, running_total, take_rows
+from apitensor.ragged._offsets import (
+    Pairs,
+    lay_out_pairs,
+    locate,
+    map_rows,
+    missing_unless,
+    pairs_hold,
+    running_total,
+    take_rows,
+)
 
 Offsets = tuple[jax.Array, ...]  # of x and of y
+_Carry = TypeVar("_Carry")
 
 # Tuned on a CPU, on the benchmark's workloads: a group's operands and products stay in the L2 cache.
-TILE = 32
-GROUP = 32
+TILE, GROUP = 32, 32  # for pooling, which stores no matrix
+_ENTRIES_OF_A_GROUP, _ROWS_OF_A_GROUP = 1 << 17, 1 << 11
+_SIDES = range(16, 257, 16)
+_GATHERING_A_ROW = 16  # takes as long as computing this many entries
 
 
 def activate(
@@ -39,9 +53,27 @@ def activate(
 class _Tiles(NamedTuple):
     """The indices of a group of tiles. Where a tile overhangs its matrix, they are past the end of their array."""
 
-    projection_rows: jax.Array  # [group, tile]
-    y_rows: jax.Array  # [group, tile]
-    entries: jax.Array  # [group, tile, tile]
+    projection_rows: jax.Array  # [group, rows]
+    y_rows: jax.Array  # [group, columns]
+    runs: jax.Array  # [group, rows, 1]: the first entry of each row
+    real: jax.Array  # [group, rows, columns]
+
+
+def _side(mean: float) -> int:
+    """The side that costs least, for lengths that are as likely all equal to their mean as spread around it."""
+    return min(
+        _SIDES, key=lambda side: (math.ceil(mean / side) * side + mean + side / 2) * (1 + _GATHERING_A_ROW / side)
+    )
+
+
+def _tiling(offsets: Offsets, shape: PairShape) -> tuple[int, int, int]:
+    """The tiles of a group, and the rows and columns of each."""
+    pairs = max(len(offsets[0]) - 1, 1)
+    rows, columns, size = shape.channels * shape.x_capacity / pairs, shape.y_capacity / pairs, shape.size or 0
+    used = math.sqrt(min(1, size / max(pairs * rows * columns, 1)))  # Few entries tell of spare rows.
+    rows, columns = _side(used * rows), max(1, min(_side(used * columns), size))
+    tiles = min(min(_ENTRIES_OF_A_GROUP, size) // (rows * columns), _ROWS_OF_A_GROUP // (rows + columns))
+    return max(1, tiles), rows, columns
 
 
 @jax.custom_batching.custom_vmap
@@ -64,34 +96,37 @@ def locate_rows(pairs: Pairs, pair: jax.Array, row: jax.Array, shape: PairShape)
     return source, pairs.entry_starts[pair] + row * pairs.y_lengths[pair]
 
 
+def _zeros(result: Shape, offsets: Offsets, shape: PairShape) -> jax.Array:
+    """Or NaN, if the offsets are bad."""
+    return missing_unless(
+        pairs_hold(offsets[0], offsets[1], shape), jnp.zeros(result.shape, working_dtype(result.dtype))
+    )
+
+
 def _over_tiles(
-    update: Callable[[_Tiles, jax.Array], jax.Array], result: Shape, offsets: Offsets, shape: PairShape
-) -> jax.Array:
-    """Start from zeros, or from NaN if the offsets are bad, and ``update`` with every group of tiles."""
-    pairs = lay_out_pairs(offsets[0], offsets[1], shape)
-    start = missing_unless(pairs.valid, jnp.zeros(result.shape, working_dtype(result.dtype)))
+    update: Callable[[_Tiles, _Carry], _Carry], start: _Carry, offsets: Offsets, shape: PairShape
+) -> _Carry:
+    """``update`` with every group of tiles."""
     size = shape.size
-    if not (result.size and size):
-        return start.astype(result.dtype)
-    row_tiles, column_tiles = (-(-n // TILE) for n in (shape.channels * pairs.x_lengths, pairs.y_lengths))
+    if not (size and all(x.size for x in jax.tree.leaves(start))):
+        return start
+    pairs = lay_out_pairs(offsets[0], offsets[1], shape)
+    tiles, rows, columns = _tiling(offsets, shape)
+    row_tiles, column_tiles = -(-shape.channels * pairs.x_lengths // rows), -(-pairs.y_lengths // columns)
     tile_starts = running_total((row_tiles * column_tiles)[:-1])
-    within = lax.iota(jnp.int32, TILE)
 
-    def step(group: jax.Array, result: jax.Array) -> jax.Array:
-        pair, tile = locate(tile_starts, (group * GROUP + lax.iota(jnp.int32, GROUP))[:, None])
+    def step(group: jax.Array, carry: _Carry) -> _Carry:
+        pair, tile = locate(tile_starts, (group * tiles + lax.iota(jnp.int32, tiles))[:, None])
         row_tile, column_tile = jnp.divmod(tile, jnp.maximum(column_tiles[pair], 1))
-        projection_rows, row_starts = locate_rows(pairs, pair, row_tile * TILE + within, shape)
-        column = column_tile * TILE + within
-        real_column = column < pairs.y_lengths[pair]
-        real = (projection_rows < shape.x_capacity * shape.channels)[:, :, None] & real_column[:, None, :]
-        tiles = _Tiles(
-            projection_rows=projection_rows,
-            y_rows=jnp.where(real_column, pairs.y_starts[pair] + column, shape.y_capacity),
-            entries=jnp.where(real, row_starts[:, :, None] + column[:, None, :], size),
-        )
-        return update(tiles, result)
+        projection_rows, row_starts = locate_rows(pairs, pair, row_tile * rows + lax.iota(jnp.int32, rows), shape)
+        column = column_tile * columns + lax.iota(jnp.int32, columns)
+        real_row, real_column = projection_rows < shape.x_capacity * shape.channels, column < pairs.y_lengths[pair]
+        y_rows = jnp.where(real_column, pairs.y_starts[pair] + column, shape.y_capacity)
+        runs = jnp.where(real_row, row_starts + column_tile * columns, size + columns)
+        real = real_row[:, :, None] & real_column[:, None, :]
+        return update(_Tiles(projection_rows, y_rows, runs[:, :, None], real), carry)
 
-    return lax.fori_loop(0, shared_by_members(-(-tile_starts[-1] // GROUP)), step, start).astype(result.dtype)
+    return lax.fori_loop(0, shared_by_members(-(-tile_starts[-1] // tiles)), step, start)
 
 
 def gather_rows(array: jax.Array, rows: jax.Array) -> jax.Array:
@@ -100,32 +135,64 @@ def gather_rows(array: jax.Array, rows: jax.Array) -> jax.Array:
     return take_rows(array, rows, rows < len(array)).astype(working_dtype(array.dtype))
 
 
+# XLA drops or moves a run that passes the end of its array. Such a run goes through a tail instead: the array's last
+# `columns` entries, and as many zeros.
+
+
+def _add_runs(entries: jax.Array, runs: jax.Array, values: jax.Array) -> jax.Array:
+    return lax.scatter_add(entries, runs, values, lax.ScatterDimensionNumbers((2,), (), (0,)), mode="drop")
+
+
+def _take_runs(entries: jax.Array, runs: jax.Array, columns: int) -> jax.Array:
+    return lax.gather(entries, runs, lax.GatherDimensionNumbers((2,), (), (0,)), (columns,), mode="clip")
+
+
+def _entries_of(cotangents: jax.Array, tiles: _Tiles) -> jax.Array:
+    columns, runs = tiles.real.shape[2], tiles.runs
+    if CPU_WIDENS_BEFORE_LOOPS and cotangents.dtype == jnp.bfloat16:
+        cotangents, runs = lax.optimization_barrier((cotangents, runs))
+    last = len(cotangents) - columns
+    tail = jnp.pad(cotangents[last:], (0, columns))
+    taken = jnp.where(runs > last, _take_runs(tail, runs - last, columns), _take_runs(cotangents, runs, columns))
+    return jnp.where(tiles.real, taken, 0).astype(working_dtype(cotangents.dtype))
+
+
 def matrices(
     projection: jax.Array, y: jax.Array, *offsets: jax.Array, result: Shape, shape: PairShape, precision: Any
 ) -> jax.Array:
-    def write(tiles: _Tiles, entries: jax.Array) -> jax.Array:
-        left, right = gather_rows(projection, tiles.projection_rows), gather_rows(y, tiles.y_rows)
-        return entries.at[tiles.entries].set(jnp.einsum("grh,gch->grc", left, right, precision=precision), mode="drop")
+    entries = _zeros(result, offsets, shape)
+    if not result.size:
+        return entries.astype(result.dtype)
+    columns = _tiling(offsets, shape)[2]
+    last = result.size - columns
 
-    return _over_tiles(write, result, offsets, shape)
+    def add(tiles: _Tiles, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        left, right = gather_rows(projection, tiles.projection_rows), gather_rows(y, tiles.y_rows)
+        # A run that overhangs its row adds zeros to the next.
+        values = jnp.where(tiles.real, jnp.einsum("grh,gch->grc", left, right, precision=precision), 0)
+        values, in_tail = values.astype(entries.dtype), jnp.where(tiles.runs > last, tiles.runs - last, -1)
+        return _add_runs(carry[0], tiles.runs, values), _add_runs(carry[1], in_tail, values)
+
+    entries, tail = _over_tiles(add, (entries, jnp.zeros(2 * columns, entries.dtype)), offsets, shape)
+    return entries.at[last:].add(tail[:columns]).astype(result.dtype)
 
 
 def projection_gradient(
     cotangents: jax.Array, y: jax.Array, *offsets: jax.Array, result: Shape, shape: PairShape, precision: Any
 ) -> jax.Array:
     def add(tiles: _Tiles, total: jax.Array) -> jax.Array:
-        weights, right = gather_rows(cotangents, tiles.entries), gather_rows(y, tiles.y_rows)
+        weights, right = _entries_of(cotangents, tiles), gather_rows(y, tiles.y_rows)
         sums = jnp.einsum("grc,gch->grh", weights, right, precision=precision)
         return total.at[tiles.projection_rows].add(sums, mode="drop")
 
-    return _over_tiles(add, result, offsets, shape)
+    return _over_tiles(add, _zeros(result, offsets, shape), offsets, shape).astype(result.dtype)
 
 
 def y_gradient(
     cotangents: jax.Array, projection: jax.Array, *offsets: jax.Array, result: Shape, shape: PairShape, precision: Any
 ) -> jax.Array:
     def add(tiles: _Tiles, total: jax.Array) -> jax.Array:
-        weights, left = gather_rows(cotangents, tiles.entries), gather_rows(projection, tiles.projection_rows)
+        weights, left = _entries_of(cotangents, tiles), gather_rows(projection, tiles.projection_rows)
         return total.at[tiles.y_rows].add(jnp.einsum("grc,grh->gch", weights, left, precision=precision), mode="drop")
 
-    return _over_tiles(add, result, offsets, shape)
+    return _over_tiles(add, _zeros(result, offsets, shape), offsets, shape).astype(result.dtype)
