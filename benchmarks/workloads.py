@@ -48,3 +48,12 @@ def segments(name: str) -> tuple[np.ndarray, int]:
     if name == "short":
         return rng.integers(0, 17, 200_000).astype(np.int32), 64
     return np.array([400_000, *[100] * 4000], np.int32), 128
+
+
+def retrieval(name: str) -> tuple[np.ndarray, np.ndarray, int, np.ndarray | None]:
+    """The lengths of the queries and of the documents, their width, and each query's candidates if it has some."""
+    rng = np.random.default_rng(0)
+    documents = np.clip(rng.lognormal(4.6, 0.5, 100_000), 8, 300).astype(np.int32)
+    queries = {"scan": 1, "batch": 64, "candidates": 64}[name]
+    ids = rng.integers(0, len(documents), (queries, 256)) if name == "candidates" else None
+    return np.full(queries, 32, np.int32), documents, 128, ids

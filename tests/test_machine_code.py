@@ -62,6 +62,30 @@ def test_segments(compile_kernels):
     assert compile_kernels(jax.value_and_grad(loss), *shapes) >= 15
 
 
+# Each width of code; rows that are widened, in pieces and element by element; exact products.
+@pytest.mark.parametrize(
+    ("dtype", "stored", "width", "precision"),
+    [
+        ("bfloat16", 8, 128, None),
+        ("float16", 4, 300, None),
+        ("float32", 1, 96, "highest"),
+        ("float32", "bfloat16", 301, None),
+    ],
+)
+def test_search(compile_kernels, dtype, stored, width, precision):
+    def loss(x, y, x_offsets, y_offsets, ids):
+        x, y = ragged.Ragged(x, x_offsets), ragged.Ragged(y, y_offsets)
+        y = y if stored == "bfloat16" else ragged.quantize(y, bits=stored)
+        return ragged.maxsim(x, y, candidates=ids, precision=precision).sum(), (x, y)
+
+    def run(*operands):
+        slopes, sides = jax.grad(loss, (0, 1), has_aux=True)(*operands)
+        return slopes, ragged.maxsim_topk(*sides, 10, precision=precision)
+
+    shapes = ((300, width), dtype), ((9000, width), "bfloat16"), ((10,), "int32"), ((901,), "int32"), ((9, 50), "int32")
+    assert compile_kernels(run, *shapes) >= 5
+
+
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "bfloat16", "float32", "int64", "float64"])
 def test_slices(compile_kernels, dtype):
     def run(a, c, i):

@@ -11,12 +11,14 @@ import numpy as np
 from apitensor.demo import ranking, training
 from apitensor.demo.arguments import MODELS, parse_arguments
 from apitensor.demo.batches import Packer
-from apitensor.demo.corpus import Pair, read_pairs, split_by_module
+from apitensor.demo.corpus import Pair, Words, read_pairs, split_by_module
+from apitensor.demo.maxsim import MaxSim
 from apitensor.demo.model import Model, Params
 from apitensor.demo.paths import recorded_paths
+from apitensor.demo.search import print_best
 
 
-def run(root: Path, *, model_name: str, steps: int, seed: int, plot: Path | None) -> None:
+def run(root: Path, *, model_name: str, steps: int, seed: int, plot: Path | None, search: Words | None) -> None:
     # Imported late, so that parse_arguments can say that it is missing.
     from tqdm import tqdm  # type: ignore[import-untyped]
 
@@ -30,6 +32,9 @@ def run(root: Path, *, model_name: str, steps: int, seed: int, plot: Path | None
     # Held-out words get an embedding too. Training never reaches it, so it stays random.
     words = sorted({word for pair in pairs for word in pair.query + pair.body})
     vocabulary = {word: number for number, word in enumerate(words)}
+    query = tuple(word for word in search or () if word in vocabulary)
+    if search and not query:
+        sys.exit(f"--search: no function has any of the words {' '.join(search)!r}")
     init_rng, training_rng, ranking_rng = np.random.default_rng(seed).spawn(3)
     model = MODELS[model_name](words, training_pairs)
     untrained = trained = model.init(init_rng)
@@ -51,6 +56,9 @@ def run(root: Path, *, model_name: str, steps: int, seed: int, plot: Path | None
     for name, table in (scores | {"BM25": evaluation.bm25_scores()}).items():
         print(f"  {name:<10} {ranking.mean_reciprocal_rank(table):.3f}")
 
+    if query:
+        assert isinstance(model, MaxSim)
+        print_best(model, trained, pairs, vocabulary, query)
     if plot:
         _plot_one_pair(plot, model, trained, held_out, vocabulary)
         print(f"Wrote {plot}")
@@ -76,7 +84,14 @@ def _plot_one_pair(
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = parse_arguments(argv)
     root = Path(sysconfig.get_path("stdlib"))
-    run(root, model_name=arguments.model, steps=arguments.steps, seed=arguments.seed, plot=arguments.plot)
+    run(
+        root,
+        model_name=arguments.model,
+        steps=arguments.steps,
+        seed=arguments.seed,
+        plot=arguments.plot,
+        search=arguments.search,
+    )
 
 
 if __name__ == "__main__":

@@ -51,18 +51,18 @@ class MaxSim:
         return Params(normal(rng, words, _WIDTH, scale=_EMBEDDING_SCALE), weigher(), weigher())
 
     def score(self, params: Params, batch: Batch) -> xp.Array:
-        return ragged.maxsim(*self._encode(params, batch), paired=True)
+        return ragged.maxsim(*self.encode(params, batch), paired=True)
 
     def choices(self, params: Params, batch: Batch) -> tuple[xp.Array, xp.Array]:
         # A place left over holds an empty body, which scores -inf and so is no rival.
-        scores = ragged.maxsim(*self._encode(params, batch))
+        scores = ragged.maxsim(*self.encode(params, batch))
         return scores, xp.asarray(xp.linalg.diagonal(scores))
 
     def match(self, params: Params, batch: Batch) -> ragged.Matches:
-        queries, bodies = self._encode(params, batch)
+        queries, bodies = self.encode(params, batch)
         return ragged.match_matrix(queries, xp.eye(_WIDTH, dtype=xp.float32)[:, None, :], bodies)
 
-    def _encode(self, params: Params, batch: Batch) -> tuple[ragged.Ragged, ragged.Ragged]:
+    def encode(self, params: Params, batch: Batch) -> tuple[ragged.Ragged, ragged.Ragged]:
         def encode(texts: ragged.Ragged, weigher: Weigher) -> ragged.Ragged:
             features = xp.concat([self._rarity[texts.values], log_lengths(texts, for_rows_of=texts)], axis=1)
             weights: Any = nn.softplus(nn.relu(features @ weigher.hidden, bias=weigher.hidden_bias) @ weigher.output)

@@ -1,6 +1,6 @@
 """The checks of the arguments that the matching functions share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import Any
 
 import jax
@@ -29,7 +29,7 @@ def check_sequences(function: str, argument: str, sequences: Ragged) -> tuple[ja
     return Rows.checked(function, values, offsets, f"{argument}'s offsets")[:2]
 
 
-def check_paired(function: str, **sides: Ragged) -> None:
+def check_paired(function: str, **sides: Sized) -> None:
     (first, left), (second, right) = sides.items()
     if len(left) != len(right):
         raise ValueError(

@@ -276,22 +276,3 @@ STORED_FORMS[Ragged] = StoredForm(
     describe=lambda ragged, describe: {"items": [describe(ragged._values), describe(ragged._offsets)]},
     build=lambda node, build: Ragged.tree_unflatten(None, map(build, node["items"])),
 )
-
-
-def concat(parts: Iterable[Ragged], *, capacity: int | None = None) -> Ragged:
-    """The sequences of all the parts in turn, without their spare rows.
-
-    ``capacity`` is exact by default, and the sum of the parts' when any offsets are traced.
-
-    >>> a, b = Ragged(jnp.arange(4), [0, 1]), Ragged(jnp.arange(3), [0, 2, 3])
-    >>> [sequence.tolist() for sequence in concat([a, b])]
-    [[0], [0, 1], [2]]
-    """
-    parts = list(parts)
-    if not parts:
-        raise ValueError("concat: parts is empty; it must hold at least one Ragged")
-    for index, part in enumerate(parts):
-        if not isinstance(part, Ragged):
-            raise TypeError(f"concat: parts[{index}] is of type {type(part).__name__}; it must be a Ragged")
-    rows = [part._rows("concat", f"the offsets of parts[{index}]") for index, part in enumerate(parts)]
-    return Ragged._of(editing.concat(rows, capacity), *(part._values for part in parts))

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from apitensor import ragged
-from benchmarks import workloads
+from benchmarks import retrieval, workloads
 from benchmarks.harness import Case, Contender, installed, relative_error, to_float64, to_torch, torch_on_this_device
 from benchmarks.timing import ON_GPU
 
@@ -149,3 +149,4 @@ def cases() -> Iterator[Case]:
                     bytes=(tokens + rows) * width * _DTYPE.itemsize,
                     flops=2 * tokens * rows * width if name == "in-batch" else 0,
                 )
+    yield from retrieval.cases()

@@ -51,10 +51,11 @@ def name(request):
 
 
 @pytest.fixture(scope="module")
-def run(library, name):
-    """The default model is run with no flag and no matplotlib, and the other with a plot."""
+def run(library, name, pairs):
+    """The default model is run with no flag and no matplotlib, and the other with a plot and a search."""
     if name == "maxsim":
-        return run_on(library, "--steps", "20", "--model", name, "--plot", str(library / "plot.png"))
+        words = " ".join(["unheard", *pairs[7].body])
+        return run_on(library, "--steps", "20", "--search", words, "--plot", str(library / "plot.png"))
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "matplotlib", None)
         patch.setitem(sys.modules, "apitensor.demo.plot", None)
@@ -90,6 +91,19 @@ def test_a_plot_is_written_when_asked_for(run, library, name):
         assert (library / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_search_for_a_bodys_words_finds_it_first(run, name):
+    found = re.findall(r"^ +[\d.]+  (module\d+: function\d+)$", run.out, re.MULTILINE)
+    assert (len(found), found[:1]) == ((5, ["module7: function7"]) if name == "maxsim" else (0, []))
+
+
+def test_a_search_that_cannot_work_is_refused_before_training(library, capsys):
+    with pytest.raises(SystemExit, match="no function has any of the words 'unheard'"):
+        run_on(library, "--search", "Unheard")
+    with pytest.raises(SystemExit, match="2"):
+        demo.main(["--search", "file", "--model", "topk"])
+    assert "needs --model maxsim" in capsys.readouterr().err
+
+
 def test_a_python_without_sources_is_refused(tmp_path):
     with pytest.raises(SystemExit, match="only 0 documented functions"):
         run_on(tmp_path)
@@ -109,6 +123,7 @@ def test_words_are_plotted_as_plain_text(tmp_path):
         ("--steps", "0", "1 or more"),
         ("--steps", "1.5", "an integer"),
         ("--seed", "-1", "0 or more"),
+        ("--search", "?!", "must hold a word"),
         ("--plot", "plot.txt", "must end in"),
         ("--plot", "", "must end in"),
         ("--plot", "absent/plot.png", "cannot write"),

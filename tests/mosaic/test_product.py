@@ -40,7 +40,7 @@ def multiply(a, b, left, right, precision):
 
 @pytest.mark.parametrize(
     ("dtype", "precision", "left", "right"),
-    [("float16", None, "fragment", "transposed")]
+    [(*kind, "fragment", "transposed") for kind in [("float16", None), ("float32", None), ("float32", HIGHEST)]]
     + [(*kind, *form) for kind in [("bfloat16", None), ("float32", None), ("float32", HIGHEST)] for form in FORMS],
 )
 def test_the_product_is_numpys(dtype, precision, left, right):
@@ -49,4 +49,6 @@ def test_the_product_is_numpys(dtype, precision, left, right):
     if precision:
         a += 2**13 * rng.integers(2, size=a.shape)  # TF32 would lose the low bits.
     result = multiply(a.astype(jnp.dtype(dtype)), b.astype(jnp.dtype(dtype)), left, right, precision)
+    if (dtype, left, right) == ("float32", "fragment", "transposed"):
+        a = a.reshape(128, -1, 4, 2).swapaxes(2, 3).reshape(a.shape)  # Of every 8 columns, the even ones come first.
     np.testing.assert_array_equal(result, 2 * a @ b)

@@ -96,3 +96,37 @@ def pooled(batch, ks, blocks=None):
 def match(x, w, y, x_offsets, y_offsets, **options):
     options.setdefault("precision", "highest")
     return ragged.match_matrix(ragged.Ragged(x, x_offsets), w, ragged.Ragged(y, y_offsets), **options)
+
+
+def numpy_maxsim(queries, query_offsets, documents, document_offsets, cotangent, candidates=None):
+    """The scores, and the gradients of ``cotangent · scores``."""
+    scores, dq, dd = np.full(cotangent.shape, -np.inf), np.zeros(queries.shape), np.zeros(documents.shape)
+    for q, place in np.ndindex(cotangent.shape):
+        if (d := place if candidates is None else candidates[q, place]) == -1:
+            continue
+        tokens, rows = slice(*query_offsets[q : q + 2]), slice(*document_offsets[d : d + 2])
+        products = queries[tokens] @ documents[rows].T
+        scores[q, place] = products.max(axis=1, initial=-np.inf).sum()
+        if products.size:
+            winners = rows.start + products.argmax(axis=1)
+            dq[tokens] += cotangent[q, place] * documents[winners]
+            np.add.at(dd, winners, cotangent[q, place] * queries[tokens])
+    return scores, dq, dd
+
+
+def numpy_best(scores, allowed, k):
+    """The k best allowed scores of each row and their ids: NaN first, and ties to the lower id."""
+    best, ids = np.full((len(scores), k), -np.inf), np.full((len(scores), k), -1)
+    for q, (row, is_allowed) in enumerate(zip(scores, np.broadcast_to(allowed, scores.shape), strict=True)):
+        order = np.lexsort((-np.nan_to_num(row, neginf=-np.inf, posinf=np.inf), ~np.isnan(row)))
+        chosen = order[is_allowed[order]][:k]
+        best[q, : len(chosen)], ids[q, : len(chosen)] = row[chosen], chosen
+    return best, ids
+
+
+def numpy_dequantized(rows, bits):
+    """What rows become in an index."""
+    if bits == 1:
+        return np.where(rows < 0, -1, 1) * np.abs(rows).mean(1, keepdims=True)
+    step = np.abs(rows).max(1, keepdims=True) / (2 ** (bits - 1) - 1)
+    return np.round(rows / np.where(step > 0, step, 1)) * step

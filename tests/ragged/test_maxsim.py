@@ -7,24 +7,10 @@ import pytest
 
 import apitensor as xp
 from apitensor.ragged import Ragged, maxsim
-from tests.ragged.reference import TOLERANCE, random_rows
+from tests.ragged.reference import TOLERANCE, numpy_maxsim, random_rows
 from tests.support import KERNEL_PATH, assert_close
 
 both_ways = pytest.mark.parametrize("paired", [False, True], ids=["all against all", "paired"])
-
-
-def numpy_maxsim(queries, query_offsets, documents, document_offsets, cotangent):
-    """All the scores, and the gradients of ``cotangent · scores``."""
-    scores, dq, dd = np.zeros(cotangent.shape), np.zeros(queries.shape), np.zeros(documents.shape)
-    for q, d in np.ndindex(cotangent.shape):
-        tokens, rows = slice(*query_offsets[q : q + 2]), slice(*document_offsets[d : d + 2])
-        products = queries[tokens] @ documents[rows].T
-        scores[q, d] = products.max(axis=1, initial=-np.inf).sum()
-        if products.size:
-            winners = rows.start + products.argmax(axis=1)
-            dq[tokens] += cotangent[q, d] * documents[winners]
-            np.add.at(dd, winners, cotangent[q, d] * queries[tokens])
-    return scores, dq, dd
 
 
 @functools.partial(jax.jit, static_argnames="paired")

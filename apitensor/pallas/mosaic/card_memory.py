@@ -75,8 +75,10 @@ class CardBuffer(Buffer):
         operands = [self.address(at), source.address(*index), count * self.dtype.itemsize, *_present(mask)]
         assemble(text, operands, times=len(at))
 
-    def prefetch(self, at: jax.Array, mask: jax.Array) -> None:
-        assemble(lambda at, on: f"@{on[0]} prefetch.global.L2 [{at[0]}];", [self.address(at), mask], times=len(at))
+    def prefetch(self, *index: Index, mask: jax.Array) -> None:
+        assemble(
+            lambda at, on: f"@{on[0]} prefetch.global.L2 [{at[0]}];", [self.address(*index), mask], times=len(mask)
+        )
 
     @property
     def _stored_dtype(self) -> jnp.dtype:

@@ -62,8 +62,8 @@ class EmulatedBuffer(Buffer):
         inside = (place >= part[0]) & (place < part[1])
         return jnp.where(inside, self._gather(self._positions([at + place], inside, None, values.shape, 1)), values)
 
-    def prefetch(self, at: jax.Array, mask: jax.Array) -> None:
-        self.load(at, mask=mask)
+    def prefetch(self, *index: Index, mask: jax.Array) -> None:
+        self.load(*index, mask=mask)
 
     def _gather(self, positions: jax.Array) -> jax.Array:
         self.marks[...] = self.marks[...].at[positions - (self.ref.shape[0] - 1)].set(True, **_DROPPING)

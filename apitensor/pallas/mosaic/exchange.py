@@ -82,6 +82,17 @@ def largest(counts: jax.Array) -> jax.Array:
     return assemble(text, [counts], [Shape((), jnp.int32)])[0]
 
 
+def running_sums_in_thread(values: jax.Array) -> jax.Array:
+    """For lanes of single int32: the sum of each step and those before it."""
+    if interpreting():
+        return lax.cumsum(values, axis=0)
+
+    def text(sums: list[str], terms: list[str]) -> str:
+        return " ".join(map("add.s32 {}, {}, {};".format, sums, terms, ["0", *sums]))
+
+    return assemble(text, [values], [Shape(values.shape, values.dtype)], pure=True)[0]
+
+
 def _running_sum_in_warp(values: jax.Array) -> jax.Array:
     add = "add.f32" if values.dtype == jnp.float32 else "add.s32"
 

@@ -88,7 +88,7 @@ class Buffer(abc.ABC):
             self._copy(at, mask, source, index, count, length)
 
     @abc.abstractmethod
-    def prefetch(self, at: jax.Array, mask: jax.Array) -> None:
+    def prefetch(self, *index: Index, mask: jax.Array) -> None:
         """Start to bring these elements' sectors into the L2 cache."""
 
     @abc.abstractmethod

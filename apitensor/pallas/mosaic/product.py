@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from apitensor.pallas.arithmetic import div_rem
@@ -34,14 +35,24 @@ _GROUP_BYTES = 8 * STRIP_BYTES
 _DESCRIPTOR_LOW, _DESCRIPTOR_HIGH = _GROUP_BYTES >> 4 << 16, _GROUP_BYTES >> 4 | 1 << 30
 
 
+def paired_column(row: Any, dtype: Any) -> Any:
+    """The column of a fragment that `product` multiplies by this row of a transposed tile.
+
+    It is the same number, but for float32: TF32 takes a thread's two neighbours for steps 0 and 4 of its sum.
+    """
+    return (row & -STRIP) + (row & 3) * 2 + (row >> 2 & 1) if dtype == jnp.float32 else row
+
+
 def product(left: Any, right: Tile, total: jax.Array | None = None, *, precision: Any = None) -> jax.Array:
     """``total + left @ right``, as a fragment. ``left`` is a `Tile`, or a fragment that is rounded to right's dtype.
 
-    A ``right`` that is not transposed has whole strips. A float32 fragment takes no other.
+    A ``right`` that is not transposed has whole strips. For a fragment and one that is, see `paired_column`.
     """
     left = left if isinstance(left, Tile) else left.astype(right.dtype)
     is_single = right.dtype == jnp.float32
     if interpreting():
+        if right.is_transposed and not isinstance(left, Tile):
+            left = left[:, paired_column(np.arange(left.shape[1]), right.dtype)]
         operands = (x.read() if isinstance(x, Tile) else x for x in (left, right))
         result = jnp.matmul(*(x.astype(jnp.float32) for x in operands), precision="highest")
     elif is_single and lax.Precision.HIGHEST in (precision or ()):
@@ -65,7 +76,7 @@ def _exactly(left: Any, right: Tile) -> jax.Array:
         return add(left.tiles.memory.load(left.position(row_numbers((rows, STRIP)), k)), k, total)
 
     def add_from_fragment(k: jax.Array, total: jax.Array) -> jax.Array:
-        number, within = div_rem(k, STRIP)
+        number, within = div_rem(paired_column(k, right.dtype) if right.is_transposed else k, STRIP)
         strip, *others = cut(left, STRIP)
         for index, other in enumerate(others, 1):
             strip = jnp.where(number == index, other, strip)
@@ -87,6 +98,12 @@ def _part(registers: Sequence[str], shape: tuple[int, ...], top: int, left: int,
     per_strip = len(registers) * 4 // held(shape)
     first = (top // FRAGMENT_ROWS * shape[1] + left) // STRIP * per_strip
     return registers[first : first + width // STRIP * per_strip]
+
+
+def _factors(registers: Sequence[str], left: jax.Array, top: int, k: int) -> list[str]:
+    """Those of a fragment's registers that one instruction takes, in its order."""
+    part = _part(registers, left.shape, top, k, _STEP_BYTES // left.dtype.itemsize)
+    return [part[i] for i in ((0, 2, 1, 3) if left.dtype == jnp.float32 else range(4))]
 
 
 def _starting_from(sums: Sequence[str], total: Sequence[str]) -> Iterator[str]:
@@ -115,7 +132,7 @@ def _by_wgmma(left: Any, right: Tile, total: jax.Array | None) -> jax.Array:
             lines.append(describe("b", rights, _offset(right, k, first)))
             if in_memory:
                 lines.append(describe("a", lefts, _offset(left, top, k)))
-            factors = "a" if in_memory else braced(_part(lefts, left.shape, top, k, step))
+            factors = "a" if in_memory else braced(_factors(lefts, left, top, k))
             into = braced(_part(sums, (rows, columns), top, first, width))
             lines.append(f"{instruction} {into}, {factors}, b, {bool(k or total):d}, 1, 1{options};")
         return " ".join([*lines, "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"])
@@ -158,9 +175,7 @@ def _by_mma(left: Any, right: Tile, total: jax.Array | None) -> jax.Array:
                 factors: Any = [[f"a{4 * piece + i}" for i in range(4)] for piece in range(len(tops))]
                 lines += (load_matrices(a, *at(left, lefts, top, k)) for a, top in zip(factors, tops, strict=True))
             else:
-                # A thread's two neighbours stand for steps 0 and 4 of TF32's sum, and `right` is read to match.
-                order = (0, 2, 1, 3) if by_element else range(4)
-                factors = [[_part(lefts, left.shape, top, k, step)[i] for i in order] for top in tops]
+                factors = [_factors(lefts, left, top, k) for top in tops]
             for first in range(0, columns, 16):
                 lines += load_right(even, odd, k, first)
                 for (a, top), half in itertools.product(zip(factors, tops, strict=True), (0, 1)):
@@ -169,7 +184,7 @@ def _by_mma(left: Any, right: Tile, total: jax.Array | None) -> jax.Array:
         return " ".join(lines)
 
     warp, lane = div_rem(lanes(), WARP)
-    if by_element:
+    if by_element:  # A thread's two neighbours stand for steps 0 and 4 of TF32's sum, and `right` is read to match.
         places = [(2 * (lane & 3) + odd, lane >> 2) for odd in (0, 1)]
     elif right.is_transposed:  # Each lane names a row of one of four 8 × 8 matrices.
         places = [((lane >> 3 & 1) * vector, (lane >> 4) * 8 + (lane & 7))] * 2

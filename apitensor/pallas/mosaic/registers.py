@@ -10,11 +10,13 @@
 Elementwise operations take arrays of one shape, and scalars. A warp holds 16 of every 64 rows of a fragment.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from apitensor.pallas.arithmetic import div_rem
@@ -159,3 +161,30 @@ def repeated(values: jax.Array, length: int, steps: int | None = None) -> jax.Ar
         return [as_registers(scalars * (result.shape[0] // len(values)), result.shape)]
 
     return inline(repeat, [values], [result])[0]
+
+
+def _holdings(shape: tuple[int, ...]) -> np.ndarray:
+    """The flat positions that each thread holds of lanes or of a fragment, in the order of its registers."""
+    positions = np.arange(math.prod(shape), dtype=np.int32)
+    if len(shape) == 3:
+        return positions.reshape(shape).transpose(1, 0, 2).reshape(THREADS, -1)
+    # 64 rows, warp, upper or lower 8 rows, row; strip, thread of the row's four, neighbour
+    return positions.reshape(-1, 4, 2, 8, shape[1] // STRIP, 4, 2).transpose(1, 3, 5, 0, 4, 2, 6).reshape(THREADS, -1)
+
+
+def rearranged(values: jax.Array, shape: tuple[int, ...], order: Any) -> jax.Array:
+    """Lanes or a fragment of which each thread holds, as its i-th element, the ``order[i]``-th that it held.
+
+    A thread holds lanes by step and place, and a fragment by 64 rows, strip, row and neighbour.
+    """
+    order = np.ravel(order)
+    if interpreting():
+        sources = np.empty(math.prod(shape), np.int32)
+        sources[_holdings(shape)] = _holdings(values.shape)[:, order]
+        return values.ravel().at[sources.reshape(shape)].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+    def pick(registers: Sequence[Any]) -> list[Any]:
+        scalars = elements(registers)
+        return [as_registers([scalars[i] for i in order], shape)]
+
+    return inline(pick, [values], [Shape(shape, values.dtype)])[0]

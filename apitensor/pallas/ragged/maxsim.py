@@ -16,9 +16,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from apitensor.pallas.arithmetic import ceil_div, div_rem, power_of_two_from
-from apitensor.pallas.mosaic.assembly import THREADS
 from apitensor.pallas.mosaic.launch import first_that_fits, launch, resident_blocks
-from apitensor.pallas.mosaic.memory import Buffer, synchronise
+from apitensor.pallas.mosaic.memory import Buffer
 from apitensor.pallas.mosaic.registers import (
     FRAGMENT_ROWS,
     STRIP,
@@ -26,11 +25,12 @@ from apitensor.pallas.mosaic.registers import (
     column_numbers,
     cut,
     full,
-    lanes,
     row_numbers,
     where,
 )
+from apitensor.pallas.ragged.offset_checks import all_hold, check_share
 from apitensor.pallas.ragged.products import Stream
+from apitensor.pallas.ragged.search import PADDING, Search
 
 
 class _Tuning(NamedTuple):
@@ -48,7 +48,6 @@ _TALLEST = 256  # tokens, whose products and maxima fill the registers
 _GROUP = 16  # columns of a tile; only a group in which a document ends is masked
 _FEWEST_BLOCKS, _MOST_ON_A_CORE = 1024, 4
 _SUMMED_TOKENS = 32
-_CHECKED_OFFSETS = 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,28 +87,20 @@ class _Progress(NamedTuple):
     next_end: jax.Array  # loaded early, so that nothing waits for it
 
 
-def token_maxima(
-    queries: jax.Array,
-    documents: jax.Array,
-    query_offsets: jax.Array,
-    document_offsets: jax.Array,
-    *,
-    with_winners: bool,
-    precision: Any,
-) -> list[jax.Array]:
+def token_maxima(search: Search, *, with_winners: bool, precision: Any) -> list[jax.Array]:
     """Whether the offsets are bad, each token's best score in each document, ``[D, capacity]``, and if wanted its row.
 
     Spare tokens and empty documents get anything. Bad offsets give nonsense, but are cut to the arrays.
     """
-    count, capacities = len(document_offsets) - 1, (len(queries), len(documents))
+    queries, documents, count = search.queries, search.documents, search.document_count
+    capacities = (len(queries), len(documents))
     scratch, runs = _plan(queries, documents, count)
     strip = (scratch.kept.rows, STRIP)
     token_tiles = ceil_div(len(queries), strip[0])
 
-    def kernel(
-        block: jax.Array, queries: Buffer, documents: Buffer, query_offsets: Buffer, offsets: Buffer, *rest: Any
-    ) -> None:
-        (is_bad, *results, stream), (run, token_tile) = rest, div_rem(block, token_tiles)
+    def kernel(block: jax.Array, buffers: Search, verdicts: Buffer, *rest: Any) -> None:
+        queries, documents, query_offsets, offsets = jax.tree.leaves(buffers)
+        (*results, stream), (run, token_tile) = rest, div_rem(block, token_tiles)
         first_token, real_tokens = (
             token_tile * strip[0],
             jnp.minimum(query_offsets.load(len(query_offsets) - 1), capacities[0]),
@@ -160,33 +151,12 @@ def token_maxima(
             *sides, precision, add_tile, _Progress(nothing(), first, offset(first + 1), offset(first + 2))
         )
 
-        @pl.when(block == 0)  # It ends long before the last block, so the check costs no time.
-        def _() -> None:
-            faults = _faults(query_offsets, capacities[0]) | _faults(offsets, capacities[1])
-            is_bad.store(0, value=0, mask=lanes() == 0)
-            synchronise()
-            is_bad.store(0, value=1, mask=faults)
+        # It ends long before the last block, so the check costs no time.
+        pl.when(block == 0)(lambda: check_share(buffers, search.shape, 0, verdicts))
 
     results = [jax.ShapeDtypeStruct((count, len(queries)), dtype) for dtype in ["float32", "int32"][: 1 + with_winners]]
     results = [jax.ShapeDtypeStruct((1,), jnp.int32), *results]
-    operands = (queries, documents, query_offsets, document_offsets)
-    return launch("maxsim", kernel, operands, results, blocks=token_tiles * runs.count(count), scratch=[scratch])
-
-
-def _faults(offsets: Buffer, capacity: int) -> jax.Array:
-    """Lanes, of which one at least is true unless the offsets hold."""
-    count = len(offsets) - 1
-
-    def add_falls(step: jax.Array, faults: jax.Array) -> jax.Array:
-        places = [
-            step * _CHECKED_OFFSETS + first + lanes() for first in range(0, min(count, _CHECKED_OFFSETS), THREADS)
-        ]
-        for start, end in [[offsets.load(at + side, mask=at < count) for side in (0, 1)] for at in places]:
-            faults |= end < start
-        return faults
-
-    at_the_ends = full((1, THREADS, 1), (offsets.load(0) != 0) | (offsets.load(count) > capacity), bool)
-    return lax.fori_loop(0, ceil_div(count, _CHECKED_OFFSETS), add_falls, at_the_ends)
+    return launch("maxsim", kernel, [search], results, blocks=token_tiles * runs.count(count), scratch=[scratch])
 
 
 def _best_of_strips(best: list[jax.Array], end: jax.Array) -> list[jax.Array]:
@@ -196,20 +166,20 @@ def _best_of_strips(best: list[jax.Array], end: jax.Array) -> list[jax.Array]:
     return [score, *(jnp.minimum(across_rows(jnp.min, x), end - 1) for x in rows)]
 
 
-def sum_by_query(
-    maxima: jax.Array, query_offsets: jax.Array, document_offsets: jax.Array, is_bad: jax.Array
-) -> jax.Array:
-    """The scores ``[Q, D]`` from `token_maxima`; all NaN if the offsets are bad."""
-    queries, count, strip = len(query_offsets) - 1, len(document_offsets) - 1, (FRAGMENT_ROWS, STRIP)
+def sum_by_query(maxima: jax.Array, search: Search, verdicts: jax.Array | None) -> jax.Array:
+    """The scores from `token_maxima`, a row for each query; all NaN if a verdict is that the offsets are bad."""
+    queries, count, strip = search.query_count, search.members, (FRAGMENT_ROWS, STRIP)
 
     def kernel(
-        block: jax.Array, maxima: Buffer, query_offsets: Buffer, offsets: Buffer, is_bad: Buffer, scores: Buffer
+        block: jax.Array, maxima: Buffer, query_offsets: Buffer, offsets: Buffer, named: Any, *rest: Any
     ) -> None:
-        run, query = div_rem(block, queries)
+        (verdicts, scores), (run, query) = rest, div_rem(block, queries)
         start, end = (jnp.clip(query_offsets.load(query + i), 0, maxima.shape[1]) for i in (0, 1))
         members = run * FRAGMENT_ROWS + row_numbers(strip)
         writes = (members < count) & (column_numbers(strip) == 0)
-        empty = offsets.load(members, mask=writes) == offsets.load(members + 1, mask=writes)
+        ids = members if named is None else named.load(query, members, mask=writes)
+        exists = writes if named is None else writes & (ids >= 0) & (ids < search.document_count)
+        empty = offsets.load(ids, mask=exists) == offsets.load(ids + 1, mask=exists)
 
         def add_tokens(step: jax.Array, total: jax.Array) -> jax.Array:
             members = run * FRAGMENT_ROWS + row_numbers(total.shape)
@@ -219,8 +189,12 @@ def sum_by_query(
         total = full((FRAGMENT_ROWS, _SUMMED_TOKENS), 0, jnp.float32)
         total = across_rows(jnp.sum, lax.fori_loop(0, ceil_div(end - start, _SUMMED_TOKENS), add_tokens, total))
         total = where(empty & (end > start), -jnp.inf, total)
-        scores.store(query, members, value=jnp.where(is_bad.load(0) == 0, total, jnp.nan), mask=writes)
+        if named is not None:
+            total = where(ids == PADDING, -jnp.inf, where(exists, total, jnp.nan))
+        if verdicts is not None:
+            total = jnp.where(all_hold(verdicts), total, jnp.nan)
+        scores.store(query, members, value=total, mask=writes)
 
-    operands = (maxima, query_offsets, document_offsets, is_bad)
+    operands = (maxima, search.query_offsets, search.document_offsets, search.candidates, verdicts)
     result, blocks = jax.ShapeDtypeStruct((queries, count), jnp.float32), queries * ceil_div(count, FRAGMENT_ROWS)
     return launch("maxsim_sum", kernel, operands, result, blocks=blocks)

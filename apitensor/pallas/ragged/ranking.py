@@ -8,18 +8,19 @@ import jax.numpy as jnp
 from jax import lax
 
 LOWEST_KEY = -(2**31)  # below the key of -inf, for what is not there
-_MINUS_INFINITY_BITS = -(2**23)
 
 
 def to_key(scores: jax.Array) -> jax.Array:
-    """float32 as int32 that sort the same way, with NaN above all else and -0 equal to 0."""
-    bits = lax.bitcast_convert_type(scores, jnp.int32)
+    """float32 or float64 as integers of that size that sort the same way, with NaN above all else and -0 equal to 0."""
+    bits = lax.bitcast_convert_type(scores, jnp.dtype(f"int{8 * scores.dtype.itemsize}"))
+    lowest, minus_infinity = jnp.iinfo(bits.dtype).min, -(2 ** jnp.finfo(scores.dtype).nmant)
     # A NaN with its sign set lies above -inf as an integer, so one comparison sorts out both kinds of negative.
-    return jnp.where(bits <= _MINUS_INFINITY_BITS, LOWEST_KEY - bits, bits & ~LOWEST_KEY)
+    return jnp.where(bits <= minus_infinity, lowest - bits, bits & ~lowest)
 
 
 def from_key(keys: jax.Array) -> jax.Array:
-    return lax.bitcast_convert_type(jnp.where(keys < 0, LOWEST_KEY - keys, keys), jnp.float32)
+    bits = jnp.where(keys < 0, jnp.iinfo(keys.dtype).min - keys, keys)
+    return lax.bitcast_convert_type(bits, jnp.dtype(f"float{8 * keys.dtype.itemsize}"))
 
 
 def top_means(largest: Iterable[jax.Array], ks: Sequence[int]) -> list[jax.Array]:

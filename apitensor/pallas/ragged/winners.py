@@ -7,13 +7,15 @@ a scatter; a tile is instead some rows of y, and its block builds the sparse mat
 That needs no atomics, so every run gives the same bits.
 """
 
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from apitensor.pallas.arithmetic import ceil_div, div_rem, power_of_two_from, round_up
+from apitensor.pallas.codes import WORD_BITS, code_at
 from apitensor.pallas.mosaic.assembly import THREADS
 from apitensor.pallas.mosaic.launch import launch
 from apitensor.pallas.mosaic.memory import Buffer, Shared
@@ -26,6 +28,7 @@ from apitensor.pallas.mosaic.registers import (
     in_every_row,
     lanes,
     lanes_over,
+    places_in_vectors,
     repeated,
     row_numbers,
     where,
@@ -42,18 +45,25 @@ _FEWEST_BLOCKS, _FEWEST_RANKS_PER_BLOCK = 4096, 32
 _TO_Y = {False: Tiling(32, 64, slots=3, on_a_core=3), True: Tiling(128, 64, on_a_core=2, waves=4, team=1)}
 
 
-def row_gradient(weights: jax.Array, y: jax.Array, winners: jax.Array, *, dtype: jnp.dtype) -> jax.Array:
-    """``sum over k of weights[k, r] * y[winners[k, r]]``."""
-    (ranks, count), (capacity, width) = weights.shape, y.shape
+def row_gradient(
+    weights: jax.Array, y: jax.Array, winners: jax.Array, *, dtype: jnp.dtype, bits: int | None
+) -> jax.Array:
+    """``sum over k of weights[k, r] * y[winners[k, r]]``. With ``bits``, of the codes that y's words hold."""
+    (ranks, count), (capacity, width), each = weights.shape, y.shape, WORD_BITS // bits if bits else 1
     if not (weights.size and y.size):
-        return jnp.zeros((count, width), dtype)
-    length = min(VECTOR_BYTES // y.dtype.itemsize, width & -width)
+        return jnp.zeros((count, width * each), dtype)
+    length = 1 if bits else min(VECTOR_BYTES // y.dtype.itemsize, width & -width)
     across = min(power_of_two_from(width // length), THREADS)
     rows, pieces, together = THREADS // across, ceil_div(width, across * length), min(ranks, _GATHERED_AT_ONCE)
     tiles = ceil_div(count, rows) * pieces
     # Few rows with many winners each would leave the GPU idle, so the winners are shared out and summed afterwards.
     run_length = round_up(max(_FEWEST_RANKS_PER_BLOCK, ceil_div(ranks, ceil_div(_FEWEST_BLOCKS, tiles))), together)
     runs = ceil_div(ranks, run_length)
+
+    def widened(values: jax.Array) -> jax.Array:
+        if bits:
+            values = code_at(repeated(values, each), places_in_vectors((1, THREADS, each)), bits)
+        return values.astype(jnp.float32)
 
     def kernel(block: jax.Array, weights: Buffer, y: Buffer, winners: Buffer, sums: Buffer) -> None:
         run, tile = div_rem(block, tiles)
@@ -68,15 +78,29 @@ def row_gradient(weights: jax.Array, y: jax.Array, winners: jax.Array, *, dtype:
             for source, weight, on in found:
                 on &= (source >= 0) & (source < capacity)
                 terms.append((where(on, weight, 0), y.load(source, column, mask=on, length=length)))
-            return sum((repeated(a.astype(jnp.float32), length) * b.astype(jnp.float32) for a, b in terms), start=total)
+            return sum((repeated(a.astype(jnp.float32), length * each) * widened(b) for a, b in terms), start=total)
 
         steps = ceil_div(jnp.minimum(run_length, ranks - first), together)
-        total = lax.fori_loop(0, steps, add_ranks, full((1, THREADS, length), 0, jnp.float32))
-        sums.store(run, row, column, value=total, mask=real, length=length)
+        total = lax.fori_loop(0, steps, add_ranks, full((1, THREADS, length * each), 0, jnp.float32))
+        sums.store(run, row, column * each, value=total, mask=real, length=length * each)
 
-    sums = jax.ShapeDtypeStruct((runs, count, width), dtype if runs == 1 else jnp.float32)
+    sums = jax.ShapeDtypeStruct((runs, count, width * each), dtype if runs == 1 else jnp.float32)
     sums = launch("winners_row_gradient", kernel, (weights, y, winners), sums, blocks=runs * tiles)
     return sums[0] if runs == 1 else sums.sum(0).astype(dtype)
+
+
+class _Mentions(NamedTuple):
+    """Where each document is named among the candidates."""
+
+    places: Any  # in the flattened candidates, by document
+    offsets: Any  # of each document's places
+    query_offsets: Any
+
+
+def _mentions(query_offsets: jax.Array, candidates: jax.Array, *, count: int) -> _Mentions:
+    ids, places = lax.sort((candidates.ravel(), lax.iota(jnp.int32, candidates.size)), is_stable=True)
+    offsets = jnp.searchsorted(ids, lax.iota(jnp.int32, count + 1), method="scan_unrolled")
+    return _Mentions(places, offsets.astype(jnp.int32), query_offsets)
 
 
 def y_gradient(
@@ -85,7 +109,7 @@ def y_gradient(
     winners: jax.Array,
     x_offsets: jax.Array,
     y_offsets: jax.Array,
-    *,
+    *naming: jax.Array,
     result: jax.ShapeDtypeStruct,
     shape: PairShape,
     all_against_all: bool,
@@ -94,17 +118,34 @@ def y_gradient(
     """``weights[k, r] * rows[r]`` added to row ``winners[k, r]``, for all k and r.
 
     Within pairs, the winners of a pair's rows lie in its y. All against all, ``winners[k]`` lie in sequence k of y,
-    and ``x_offsets`` is ``[0, ..., 0, the number of real rows]``.
+    and ``x_offsets`` is ``[0, ..., 0, the number of real rows]``. If ``naming`` is the offsets of queries among
+    the rows and their candidates, a query's ``winners[k]`` lie in its k-th candidate instead.
     """
-    tiling, width = _TO_Y[all_against_all and rows.dtype.itemsize == 2], piece_width(rows.shape[1], rows.dtype)
+    tiling = _TO_Y[all_against_all and not naming and rows.dtype.itemsize == 2]
+    width = piece_width(rows.shape[1], rows.dtype)
     ranks, depth = 1 if all_against_all else len(weights), tiling.rows
     listed = round_up(ranks * depth, THREADS)  # winners or weights, in a slot
 
-    def sum_over_rows(pair: Pair, piece: jax.Array, lists: Any, rows: Buffer, x_offsets: Buffer, *rest: Any) -> None:
-        out, shared_lists, tiles, outbox = rest
-        start, count, first_rank = pair.x_start * shape.channels, pair.x_length * shape.channels, 0
-        if all_against_all:
-            start, count, first_rank = 0, x_offsets.load(len(x_offsets) - 1), pair.number  # type: ignore[assignment]
+    def sum_over_rows(pair: Pair, piece: jax.Array, sources: Any, x_offsets: Buffer, mentions: Any, *rest: Any) -> None:
+        (out, *scratch, outbox), total = rest, full((tiling.columns, width), 0, jnp.float32)
+        add = functools.partial(add_rows, pair, piece, *sources, *scratch)
+
+        def add_query(mention: jax.Array, total: jax.Array) -> jax.Array:
+            query, rank = div_rem(mentions.places.load(mention), max(len(weights), 1))
+            start, end = (jnp.clip(mentions.query_offsets.load(query + i), 0, len(rows)) for i in (0, 1))
+            return add(start, jnp.maximum(end - start, 0), rank, total)
+
+        if mentions is not None:
+            first, end = (mentions.offsets.load(pair.number + i) for i in (0, 1))
+            total = lax.fori_loop(first, end, add_query, total)
+        elif all_against_all:
+            total = add(0, x_offsets.load(len(x_offsets) - 1), pair.number, total)
+        else:
+            total = add(pair.x_start * shape.channels, pair.x_length * shape.channels, 0, total)
+        outbox.store_rows(out, pair.y_start + pair.first, pair.y_length - pair.first, piece, total)
+
+    def add_rows(pair: Pair, piece: jax.Array, lists: Any, rows: Buffer, shared_lists: Any, *rest: Any) -> jax.Array:
+        tiles, start, count, first_rank, total = rest
 
         def fetch(step: jax.Array, slot: jax.Array) -> None:
             tiles.fetch(slot, rows, start + step * depth, count - step * depth, piece)
@@ -128,15 +169,14 @@ def y_gradient(
 
         steps = ceil_div(count, depth)
         ring = Ring(steps, fetch, [tiles])
-        total = lax.fori_loop(0, steps, add, full((tiling.columns, width), 0, jnp.float32))
-        outbox.store_rows(out, pair.y_start + pair.first, pair.y_length - pair.first, piece, total)
+        return lax.fori_loop(0, steps, add, total)
 
     lists = weights.astype(jnp.float32), winners
     tiles = Tiles.of(rows, slots=tiling.slots, rows=depth, width=width)
     return launch_tiles(
         "winners_y_gradient",
         sum_over_rows,
-        (lists, rows, x_offsets),
+        ((lists, rows), x_offsets, _mentions(*naming, count=len(y_offsets) - 1) if naming else None),
         result,
         (x_offsets, y_offsets),
         Plan(shape, len(x_offsets) - 1, tiling, "y_rows", takes_equal_steps=all_against_all),

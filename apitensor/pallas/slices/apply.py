@@ -190,7 +190,7 @@ class _Vectors:
         (mask, part), length = self.inside, self._cut.length
         assert part is not None
         is_end = (self._column <= 0) | (self._column + length >= self._columns)
-        buffer.prefetch(self.positions(address) + part[0], mask & is_end & (part[0] < part[1]))
+        buffer.prefetch(self.positions(address) + part[0], mask=mask & is_end & (part[0] < part[1]))
 
     def missing_outside(self, value: jax.Array) -> jax.Array:
         (mask, part), length = self.inside, self._cut.length

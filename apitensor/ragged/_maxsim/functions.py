@@ -1,76 +1,153 @@
-"""`maxsim`."""
+"""`maxsim` and `maxsim_topk`."""
 
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from apitensor._array.boundary import wrap_like
+from apitensor._array.arguments import as_count
+from apitensor._array.boundary import ArrayLike, wrap_like
 from apitensor._array.dtypes import working_dtype
-from apitensor.pallas.ragged.pairs import PairShape
-from apitensor.ragged._checks import check_paired, check_sequences, resolve_precision
-from apitensor.ragged._maxsim import rules
-from apitensor.ragged._maxsim.xla import sum_by_query
-from apitensor.ragged._offsets import missing_unless, pairs_hold, report_offsets
+from apitensor._primitive.report import report_unless
+from apitensor.pallas.ragged.search import PADDING, Search
+from apitensor.ragged._checks import check_paired, resolve_precision
+from apitensor.ragged._maxsim import checks, rules, xla
+from apitensor.ragged._maxsim.best import best_documents
+from apitensor.ragged._offsets import check_count, missing_unless, report_offsets
+from apitensor.ragged._quantized.quantized import Quantized
 from apitensor.ragged._ragged import Ragged
 from apitensor.ragged._resize import resized
 from apitensor.ragged._room import Room
 from apitensor.ragged._topk.rules import pool_products
 
 
-def maxsim(queries: Ragged, documents: Ragged, *, paired: bool = False, precision: lax.PrecisionLike = None) -> Any:
-    """Score each query against each document by late interaction, as ColBERT does.
+def maxsim(
+    queries: Ragged,
+    documents: Ragged | Quantized,
+    *,
+    paired: bool = False,
+    candidates: Any = None,
+    empty: Any = -math.inf,
+    precision: lax.PrecisionLike = None,
+) -> Any:
+    """Score queries against documents by late interaction, as ColBERT does.
 
     ``score[q, d] = sum over i of max over j of queries[q][i] · documents[d][j]``
 
-    The result has shape ``[Q, D]``, or ``[B]`` if each query is ``paired`` with one document, and is float32 or wider.
-    An empty query scores 0; otherwise an empty document scores -inf, with gradient 0. Of equal products, the first gets
-    the gradient. Traced offsets that are bad make the whole result NaN; ``checkify`` names the cause.
+    The result is float32 or wider, and has shape ``[Q, D]``; or ``[B]`` if each query is ``paired`` with one document;
+    or ``[Q, K]`` if ``candidates`` names K documents for each query, with -1 for padding. Padding scores ``empty``,
+    with gradient 0, and so does an empty document, but for an empty query, which scores 0. Of equal products, the first
+    gets the gradient. Traced offsets that are bad make the whole result NaN, and a traced id out of range its own
+    score; ``checkify`` names the cause.
 
     >>> q = Ragged.from_list([jnp.eye(2)])
-    >>> maxsim(q, q).tolist()
-    [[2.0]]
+    >>> maxsim(q, q).tolist(), maxsim(q, q, candidates=[[0, -1]], empty=0).tolist()
+    ([[2.0]], [[2.0, 0.0]])
     """
-    query_values, query_offsets = check_sequences("maxsim", "queries", queries)
-    document_values, document_offsets = check_sequences("maxsim", "documents", documents)
-    if query_values.shape[1] != document_values.shape[1]:
-        raise ValueError(
-            f"maxsim: queries have width {query_values.shape[1]} and documents {document_values.shape[1]}; "
-            "the widths must be equal"
-        )
+    search = checks.check_search("maxsim", queries, documents)
+    filler = checks.check_empty(empty, search)
+    if paired and candidates is not None:
+        raise ValueError("maxsim: candidates was given with paired=True; each says which documents a query meets")
     if paired:
         check_paired("maxsim", queries=queries, documents=documents)
-    room = Room(query_values, document_values, query_offsets, document_offsets)
-    if paired:
-        counts, offsets = [len(queries)], room.offsets(query_offsets, document_offsets)
-    else:
-        counts = [len(queries), len(documents)]
-        offsets = room.offsets(query_offsets, results_each=counts[1])
-        offsets += room.offsets(document_offsets, results_each=counts[0])
-    operands = (room.rows(query_values, tight=not paired), room.rows(document_values), *offsets)
-    scores = room.execute(_maxsim, operands, {"paired": bool(paired), "precision": precision})
-    return wrap_like(resized(scores, *counts), queries.values, documents.values)
+    elif candidates is not None:
+        search = search.replace(candidates=checks.check_candidates(candidates, search))
+    room = Room(*jax.tree.leaves(search))
+    counts = [search.query_count] if paired else [search.query_count, search.members]
+    scores = _execute(
+        room, _maxsim, (_with_room(room, search, paired), filler), paired=bool(paired), precision=precision
+    )
+    return wrap_like(resized(scores, *counts), queries.values, documents.offsets, candidates, empty)
 
 
-def _maxsim(
-    queries: jax.Array,
-    documents: jax.Array,
-    query_offsets: jax.Array,
-    document_offsets: jax.Array,
+def maxsim_topk(
+    queries: Ragged,
+    documents: Ragged | Quantized,
+    k: int,
     *,
-    paired: bool,
-    precision: lax.PrecisionLike,
-) -> jax.Array:
-    report_offsets("maxsim", "the queries' offsets", query_offsets, len(queries))
-    report_offsets("maxsim", "the documents' offsets", document_offsets, len(documents))
-    dtype, shape = jnp.promote_types(queries.dtype, documents.dtype), PairShape(1, len(queries), len(documents), None)
-    operands = (queries.astype(dtype), documents.astype(dtype), query_offsets, document_offsets)
-    params = {"shape": shape, "precision": resolve_precision(precision)}
-    if not paired:
-        return rules.all_against_all(*operands, with_winners=False, **params)[0]
-    maxima = jax.ShapeDtypeStruct((len(queries), 1), working_dtype(dtype))
-    (best,) = pool_products(*operands, results=(maxima,), ks=(1,), activation=None, **params)
-    unanswered = (jnp.diff(document_offsets) == 0) & (jnp.diff(query_offsets) > 0)
-    scores = jnp.where(unanswered, -jnp.inf, sum_by_query(best[:, 0], query_offsets))
-    return missing_unless(pairs_hold(query_offsets, document_offsets, shape), scores)
+    mask: ArrayLike | None = None,
+    precision: lax.PrecisionLike = None,
+) -> tuple[Any, Any]:
+    """The ``k`` best `maxsim` scores of each query and their documents' ids, ``[Q, k]`` each, best first.
+
+    Ties go to the lower id, and NaN comes first. ``mask`` is ``[D]`` or ``[Q, D]``, true for the documents allowed.
+    Places that no allowed, non-empty document fills hold -inf and id -1. The scores are never all in memory.
+
+    >>> documents = Ragged(jnp.array([[1.0], [3.0], [2.0]]), [0, 1, 2, 3])
+    >>> [x.tolist() for x in maxsim_topk(Ragged(jnp.ones((1, 1)), [0, 1]), documents, 2)]
+    [[[3.0, 2.0]], [[1, 2]]]
+    """
+    search, k = checks.check_search("maxsim_topk", queries, documents), as_count("maxsim_topk", "k", k, 1)
+    check_count("maxsim_topk", "k times the number of queries", k * max(search.query_count, 1))
+    allowed = None if mask is None else checks.check_mask(mask, search)
+    room = Room(*jax.tree.leaves((search, allowed)))
+    roomy = _with_room(room, search, paired=False)
+    if allowed is not None:
+        allowed = resized(allowed, *(roomy.query_count, roomy.document_count)[-allowed.ndim :])
+    results = _execute(room, _maxsim_topk, (roomy, allowed), k=k, precision=precision)
+    scores, ids = (wrap_like(resized(x, len(queries)), queries.values, documents.offsets, mask) for x in results)
+    return scores, ids
+
+
+def _with_room(room: Room, search: Search, paired: bool) -> Search:
+    queries, count, members = room.rows(search.queries, tight=not paired), search.query_count, search.members
+    documents, candidates = room.rows(search.documents), search.candidates
+    if paired:
+        offsets = room.offsets(search.query_offsets, search.document_offsets)
+    else:
+        offsets = room.offsets(search.query_offsets, results_each=members)
+        offsets += room.offsets(search.document_offsets, results_each=count if candidates is None else 1)
+    if candidates is not None:
+        candidates = checks.padded_ids(candidates, len(offsets[0]) - 1, room.size("candidates", members, 4 * count))
+    scales = None if search.scales is None else resized(search.scales, len(documents))
+    return Search(queries, documents, offsets[0], offsets[1], scales, candidates, search.bits)
+
+
+def _execute(room: Room, formula: Any, operands: tuple[Any, ...], **options: Any) -> Any:
+    leaves, tree = jax.tree.flatten(operands)
+    return room.execute(formula, leaves, {"tree": tree, **options})
+
+
+def _prepared(function: str, search: Search) -> Search:
+    """With the queries in the dtype of the products. The documents are never converted, since that would copy them."""
+    report_offsets(function, "the queries' offsets", search.query_offsets, len(search.queries))
+    report_offsets(function, "the documents' offsets", search.document_offsets, len(search.documents))
+    if (ids := search.candidates) is not None:
+        report_unless((ids >= PADDING) & (ids < search.document_count), f"{function}: a candidate is out of range")
+    floats = search.scales if search.bits else search.documents
+    if search.bits and floats.dtype == jnp.float32:
+        return search
+    return search.replace(queries=search.queries.astype(jnp.promote_types(search.queries.dtype, floats.dtype)))
+
+
+def _maxsim(*leaves: jax.Array, tree: Any, paired: bool, precision: lax.PrecisionLike) -> jax.Array:
+    search, empty = tree.unflatten(leaves)
+    search, precision = _prepared("maxsim", search), resolve_precision(precision)
+    if paired and search.is_plain:
+        scores = _of_pairs(search, precision)
+    elif paired:
+        own = lax.iota(jnp.int32, search.query_count)[:, None]
+        scores = rules.scores(search.replace(candidates=own), with_winners=False, precision=precision)[0][:, 0]
+    else:
+        (scores,) = rules.scores(search, with_winners=False, precision=precision)
+    if empty is None:
+        return scores
+    has_no_rows = jnp.diff(search.document_offsets) == 0 if paired else xla.member_lengths(search) == 0
+    return jnp.where(has_no_rows & (scores == -jnp.inf), empty.astype(scores.dtype), scores)
+
+
+def _of_pairs(search: Search, precision: Any) -> jax.Array:
+    maxima = jax.ShapeDtypeStruct((len(search.queries), 1), working_dtype(search.queries.dtype))
+    options = {"ks": (1,), "activation": None, "shape": search.shape, "precision": precision}
+    (best,) = pool_products(*jax.tree.leaves(search), results=(maxima,), **options)
+    unanswered = (jnp.diff(search.document_offsets) == 0) & (jnp.diff(search.query_offsets) > 0)
+    scores = jnp.where(unanswered, -jnp.inf, xla.sum_by_query(best[:, 0], search.query_offsets))
+    return missing_unless(xla.offsets_hold(search), scores)
+
+
+def _maxsim_topk(*leaves: jax.Array, tree: Any, k: int, precision: lax.PrecisionLike) -> list[jax.Array]:
+    search, mask = tree.unflatten(leaves)
+    mask = None if mask is None else jnp.atleast_2d(mask)
+    return best_documents(_prepared("maxsim_topk", search), mask, k=k, precision=resolve_precision(precision))

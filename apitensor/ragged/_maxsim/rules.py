@@ -1,11 +1,11 @@
-"""Every query against every document as a JAX primitive.
+"""The scores of a `Search` as a JAX primitive.
 
-It gives the scores, and when it is differentiated also the winners, ``[D, query capacity]``: for each query token the
-row of each document that scored best. Nothing else is kept for the backward pass.
+When it is differentiated it also gives the winners, ``[members, query capacity]``: for each query token, the row that
+scored best in each document that its query meets. Nothing else is kept for the backward pass.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,58 +14,93 @@ from jax import lax
 
 from apitensor._array.dtypes import working_dtype
 from apitensor._primitive.definition import Rules, Shape, define_primitive
-from apitensor.pallas.ragged.pairs import PairShape
+from apitensor.pallas.ragged.search import Search
 from apitensor.ragged._maxsim import xla
-from apitensor.ragged._offsets import pairs_hold
+from apitensor.ragged._offsets import locate, take_rows
 from apitensor.ragged._topk.winners import won_products
 from apitensor.ragged._trilinear import bilinear_tangent, why_no_product_kernel
 
 
-def _shapes(queries: Shape, _: Shape, *offsets: Shape, with_winners: bool, **params: Any) -> list[Shape]:
-    query_count, count = (len(x) - 1 for x in offsets)
-    scores = Shape((query_count, count), working_dtype(queries.dtype))
-    return [scores, Shape((count, len(queries)), jnp.int32)][: 1 + with_winners]
+def define_search(name: str, *, jvp: Callable[..., Any], **rules: Callable[..., Any]) -> Callable[..., list[jax.Array]]:
+    """`define_primitive` for rules whose operands are pytrees, a `Search` first."""
+
+    def on_leaves(rule: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *leaves, tree, **params: rule(*tree.unflatten(leaves), **params)
+
+    def jvp_on_leaves(operands: Sequence[Any], tangents: Sequence[Any], *, tree: Any, **params: Any) -> Any:
+        return jvp(tree.unflatten(operands), tree.unflatten(tangents), **params)
+
+    flat: dict[str, Any] = {role: on_leaves(rule) for role, rule in rules.items()}
+    bind = define_primitive(name, Rules(jvp=jvp_on_leaves, multiple_results=True, **flat))
+    return lambda *operands, **params: bind(*jax.tree.leaves(operands), tree=jax.tree.structure(operands), **params)
 
 
-def _kernel(*operands: jax.Array, shape: PairShape, **params: Any) -> list[jax.Array]:
-    from apitensor.pallas.ragged import maxsim
-
-    queries, _, query_offsets, document_offsets = operands
-    if not (len(queries) and len(query_offsets) > 1 and len(document_offsets) > 1):  # There is no product to take.
-        return xla.all_against_all(*operands, shape=shape, **params)
-    is_bad, maxima, *winners = maxsim.token_maxima(*operands, **params)
-    return [
-        maxsim.sum_by_query(maxima, query_offsets, document_offsets, is_bad),
-        *winners,
-    ]
+def _shapes(search: Search, *, with_winners: bool, **_: Any) -> list[Shape]:
+    result = Shape((search.query_count, search.members), working_dtype(search.queries.dtype))
+    return [result, Shape((search.members, len(search.queries)), jnp.int32)][: 1 + with_winners]
 
 
-def _jvp(operands: Sequence[jax.Array], tangents: Sequence[Any], *, with_winners: bool, **params: Any) -> Any:
-    queries, documents, query_offsets, document_offsets = operands
-    results = all_against_all(*operands, with_winners=True, **params)
-    valid, tokens = pairs_hold(query_offsets, document_offsets, params["shape"]), query_offsets[-1]
-    found = valid & (jnp.diff(document_offsets) > 0)[:, None] & (lax.iota(jnp.int32, len(queries)) < tokens)
+def why_no_kernel(search: Search, *_: Any, precision: Any, **params: Any) -> str | None:
+    if (reason := why_no_product_kernel(search.queries, precision=precision)) or search.is_plain:
+        return reason
+    from apitensor.pallas.ragged.maxsim_gathered import why_not
+
+    return why_not(search, precision)
+
+
+def has_products(search: Search) -> bool:
+    return bool(len(search.queries) and search.query_count and search.members)
+
+
+def token_maxima(search: Search, **params: Any) -> list[jax.Array]:
+    """By the kernel that suits the operands."""
+    from apitensor.pallas.ragged import maxsim, maxsim_gathered
+
+    return (maxsim.token_maxima if search.is_plain else maxsim_gathered.token_maxima)(search, **params)
+
+
+def _kernel(search: Search, **params: Any) -> list[jax.Array]:
+    from apitensor.pallas.ragged.maxsim import sum_by_query
+
+    if not has_products(search):
+        return xla.scores(search, **params)
+    verdicts, maxima, *winners = token_maxima(search, **params)
+    return [sum_by_query(maxima, search, verdicts), *winners]
+
+
+def jvp(operands: Sequence[Search], tangents: Sequence[Search], *, with_winners: bool, precision: Any) -> Any:
+    (search,), (moving,) = operands, tangents
+    results, valid = scores(search, with_winners=True, precision=precision), xla.offsets_hold(search)
+    query_offsets, document_offsets = search.query_offsets, search.document_offsets
+    token, has_rows = lax.iota(jnp.int32, len(search.queries)), xla.member_lengths(search) > 0
+    if search.candidates is not None:
+        has_rows = take_rows(has_rows, locate(query_offsets, token)[0], token < query_offsets[-1])
+    winners = jnp.where(valid & has_rows.T & (token < query_offsets[-1]), results[1], -1)
     # The backward kernel takes the documents as pairs whose x are empty but for the last, which has every token.
-    as_pairs = jnp.zeros_like(document_offsets).at[-1].set(jnp.where(valid, tokens, -1))
+    as_pairs = jnp.zeros_like(document_offsets).at[-1].set(jnp.where(valid, query_offsets[-1], -1))
+    as_pairs = as_pairs if len(as_pairs) > 1 else jnp.where(valid, 0, as_pairs)
     products = functools.partial(
         won_products,
-        winners=jnp.where(found, results[1], -1),
-        offsets=(as_pairs if len(as_pairs) > 1 else jnp.where(valid, 0, as_pairs), document_offsets),
+        winners=winners,
+        offsets=(
+            as_pairs,
+            document_offsets,
+            *(() if search.candidates is None else (query_offsets, search.candidates)),
+        ),
         all_against_all=True,
-        **params,
+        shape=search.shape,
+        precision=precision,
+        bits=search.bits,
     )
-    tangent = xla.sum_by_query(bilinear_tangent(products, (queries, documents), tangents).T, query_offsets)
-    return results[: 1 + with_winners], [tangent, None][: 1 + with_winners]
+
+    def scaled_products(queries: jax.Array, scales: jax.Array) -> jax.Array:
+        return products(queries, search.documents) * take_rows(scales, winners, winners >= 0)
+
+    if search.bits:
+        best = bilinear_tangent(scaled_products, (search.queries, search.scales), (moving.queries, moving.scales))
+    else:
+        best = bilinear_tangent(products, (search.queries, search.documents), (moving.queries, moving.documents))
+    return results[: 1 + with_winners], [xla.sum_by_query(best.T, query_offsets), None][: 1 + with_winners]
 
 
-all_against_all = define_primitive(
-    "maxsim",
-    Rules(
-        shape=_shapes,
-        xla=xla.all_against_all,
-        kernel=_kernel,
-        jvp=_jvp,
-        unsupported=why_no_product_kernel,
-        multiple_results=True,
-    ),
-)
+scores = define_search("maxsim", shape=_shapes, xla=xla.scores, kernel=_kernel, jvp=jvp, unsupported=why_no_kernel)

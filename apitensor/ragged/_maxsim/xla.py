@@ -1,9 +1,10 @@
-"""Every query against every document through XLA.
+"""Late interaction through XLA.
 
 Documents are taken in groups of similar length, and a group's tokens some at a time. Only one such tile of products is
-in memory, and both loops follow the real lengths even when they are traced.
+in memory, and every loop follows the real lengths even when they are traced.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -12,12 +13,13 @@ from jax import lax
 
 from apitensor._array.dtypes import working_dtype
 from apitensor._array.extremes import maximum, restore_nan
-from apitensor.pallas.ragged.pairs import PairShape
+from apitensor.pallas.codes import unpack
+from apitensor.pallas.ragged.search import PADDING, Search
 from apitensor.ragged._match.xla import TILE, gather_rows
-from apitensor.ragged._offsets import locate, missing_unless, pairs_hold
+from apitensor.ragged._offsets import locate, missing_unless, pairs_hold, take_rows
 
 # Tuned on a CPU, on the benchmark's workloads: a tile's rows and products stay in the cache.
-_MOST_DOCUMENTS = 32
+_MOST_DOCUMENTS, _MOST_CANDIDATES = 32, 8
 _PRODUCTS_AT_ONCE = 2**20
 
 
@@ -27,45 +29,114 @@ def sum_by_query(values: jax.Array, query_offsets: jax.Array) -> jax.Array:
     return jax.ops.segment_sum(values, query, len(query_offsets) - 1)
 
 
-def all_against_all(
-    queries: jax.Array,
-    documents: jax.Array,
-    query_offsets: jax.Array,
-    document_offsets: jax.Array,
-    *,
-    with_winners: bool,
-    shape: PairShape,
-    precision: Any,
-) -> list[jax.Array]:
-    valid, count, tokens = pairs_hold(query_offsets, document_offsets, shape), len(document_offsets) - 1, len(queries)
-    queries, lengths = queries.astype(working_dtype(queries.dtype)), jnp.where(valid, jnp.diff(document_offsets), 0)
-    size = max(1, min(_MOST_DOCUMENTS, _PRODUCTS_AT_ONCE // (TILE * max(tokens, 1))))
+def offsets_hold(search: Search) -> jax.Array:
+    return pairs_hold(search.query_offsets, search.document_offsets, search.shape)
+
+
+def member_lengths(search: Search) -> jax.Array:
+    """Of the documents that each query meets, ``[1 or queries, members]``; 0 for an id that names none."""
+    if (ids := search.candidates) is None:
+        return jnp.diff(search.document_offsets)[None]
+    exists = (ids >= 0) & (ids < search.document_count)
+    return take_rows(search.document_offsets, ids + 1, exists) - take_rows(search.document_offsets, ids, exists)
+
+
+def scores(search: Search, *, with_winners: bool, precision: Any) -> list[jax.Array]:
+    valid = offsets_hold(search)
+    result, *winners = scores_if(valid, search, with_winners=with_winners, precision=precision)
+    return [missing_unless(valid, result), *winners]
+
+
+def scores_if(valid: jax.Array, search: Search, *, with_winners: bool, precision: Any) -> list[jax.Array]:
+    """With no check: the documents' offsets need not start at 0. Unless they are ``valid``, nothing is read."""
+    dtype, lengths = working_dtype(search.queries.dtype), jnp.where(valid, member_lengths(search), 0)
+    results = [
+        jnp.zeros((search.members, search.query_count), dtype),
+        jnp.zeros((search.members, len(search.queries)), jnp.int32),
+    ][: 1 + with_winners]
+    if results[0].size and len(search.queries):
+        search = search.replace(query_offsets=jnp.where(valid, search.query_offsets, 0))
+        results = (_of_all if search.candidates is None else _of_candidates)(search, lengths, results, precision)
+    result = results[0].T
+    if (ids := search.candidates) is not None:
+        result = jnp.where(ids == PADDING, -jnp.inf, missing_unless((ids >= 0) & (ids < search.document_count), result))
+    return [result, *results[1:]]
+
+
+def _groups(lengths: jax.Array, most: int) -> jax.Array:
+    """The members, longest first, ``[len(lengths), groups, size]``. The last one fills up its group."""
+    count = lengths.shape[1]
+    size = -(-count // -(-count // most))
     order = jnp.argsort(lengths, descending=True).astype(jnp.int32)
-    groups = jnp.pad(order, (0, -count % size), mode="edge" if count else "constant").reshape(-1, size)
+    return jnp.pad(order, ((0, 0), (0, -count % size)), mode="edge").reshape(len(lengths), -1, size)
+
+
+def _of_all(search: Search, lengths: jax.Array, results: list[jax.Array], precision: Any) -> list[jax.Array]:
+    tokens = search.queries.astype(results[0].dtype)
+    (groups,) = _groups(lengths, max(1, min(_MOST_DOCUMENTS, _PRODUCTS_AT_ONCE // (TILE * len(tokens)))))
 
     def score_group(index: jax.Array, results: list[jax.Array]) -> list[jax.Array]:
-        members = groups[index]
-        starts, length = document_offsets[members][:, None], lengths[members][:, None]
+        ids = groups[index]
+        maxima, *winners = _token_maxima(search, tokens, ids, lengths[0, ids], len(results) > 1, precision)
+        found = [sum_by_query(maxima.T, search.query_offsets).T, *winners]
+        return [x.at[ids].set(new) for x, new in zip(results, found, strict=True)]
 
-        def add_tile(step: jax.Array, best: list[jax.Array]) -> list[jax.Array]:
-            # Past its end a document repeats its last row, which changes no maximum.
-            rows = starts + jnp.minimum(step * TILE + lax.iota(jnp.int32, TILE), length - 1)
-            products = jnp.einsum("dch,th->dct", gather_rows(documents, rows), queries, precision=precision)
-            top = restore_nan(products.max(axis=1), products, (1,))
-            winners = [jnp.take_along_axis(rows, products.argmax(axis=1), axis=1, mode="clip") for _ in best[1:]]
-            better = (top > best[0]) | (step == 0)
-            return [
-                maximum(top, best[0]),
-                *(jnp.where(better, *both) for both in zip(winners, best[1:], strict=True)),
-            ]
+    return lax.fori_loop(0, len(groups), score_group, results)
 
-        best = [jnp.full((size, tokens), -jnp.inf, queries.dtype), jnp.zeros((size, tokens), jnp.int32)][: len(results)]
-        maxima, *winners = lax.fori_loop(0, -(-length.max() // TILE), add_tile, best)
-        scores = sum_by_query(jnp.where(length > 0, maxima, -jnp.inf).T, query_offsets).T
-        return [x.at[members].set(new) for x, new in zip(results, [scores, *winners], strict=True)]
 
-    results = [jnp.zeros((count, len(query_offsets) - 1), queries.dtype), jnp.zeros((count, tokens), jnp.int32)]
-    results = results[: 1 + with_winners]
-    if count and tokens:
-        results = lax.fori_loop(0, len(groups), score_group, results)
-    return [missing_unless(valid, results[0].T), *results[1:]]
+def _of_candidates(search: Search, lengths: jax.Array, results: list[jax.Array], precision: Any) -> list[jax.Array]:
+    groups, capacity = _groups(lengths, _MOST_CANDIDATES), len(search.queries)
+    within = lax.iota(jnp.int32, min(TILE, capacity))
+
+    def score_query(query: jax.Array, results: list[jax.Array]) -> list[jax.Array]:
+        start, end = search.query_offsets[query], search.query_offsets[query + 1]
+
+        def add_tokens(step: jax.Array, results: list[jax.Array]) -> list[jax.Array]:
+            at = start + step * len(within) + within
+            at, before = jnp.where(at < end, at, capacity), results[0][:, query]
+            tokens = gather_rows(search.queries, at)
+
+            def add_group(index: jax.Array, results: list[jax.Array]) -> list[jax.Array]:
+                members = groups[query, index]
+                ids, length = search.candidates[query, members], lengths[query, members]
+                maxima, *winners = _token_maxima(search, tokens, ids, length, len(results) > 1, precision)
+                total = before[members] + jnp.where(at < end, maxima, 0).sum(1)
+                rows = (
+                    x.at[members[:, None], at].set(new, mode="drop")
+                    for x, new in zip(results[1:], winners, strict=True)
+                )
+                return [results[0].at[members, query].set(total), *rows]
+
+            return lax.fori_loop(0, groups.shape[1], add_group, results)
+
+        return lax.fori_loop(0, -((start - end) // len(within)), add_tokens, results)
+
+    return lax.fori_loop(0, search.query_count, score_query, results)
+
+
+def _token_maxima(
+    search: Search, tokens: jax.Array, ids: jax.Array, lengths: jax.Array, with_winners: bool, precision: Any
+) -> list[jax.Array]:
+    """Each token's largest product in each of these documents, ``[ids, tokens]``, and if wanted its row."""
+    starts, lengths = search.document_offsets[ids][:, None], lengths[:, None]
+    multiply = functools.partial(jnp.einsum, "dch,th->dct", precision=precision)
+
+    def products_of(rows: jax.Array) -> jax.Array:
+        if not search.bits:
+            return multiply(gather_rows(search.documents, rows), tokens)
+        codes = unpack(take_rows(search.documents, rows, rows >= 0), search.bits)[..., : tokens.shape[1]]
+        return multiply(codes.astype(tokens.dtype), tokens) * gather_rows(search.scales, rows)[..., None]
+
+    def add_tile(step: jax.Array, best: list[jax.Array]) -> list[jax.Array]:
+        # Past its end a document repeats its last row, which changes no maximum.
+        rows = starts + jnp.minimum(step * TILE + lax.iota(jnp.int32, TILE), lengths - 1)
+        products = products_of(rows)
+        top = restore_nan(products.max(axis=1), products, (1,))
+        winners = [jnp.take_along_axis(rows, products.argmax(axis=1), axis=1, mode="clip") for _ in best[1:]]
+        better = (top > best[0]) | (step == 0)
+        return [maximum(top, best[0]), *(jnp.where(better, *both) for both in zip(winners, best[1:], strict=True))]
+
+    shape = (len(ids), len(tokens))
+    nothing = [jnp.full(shape, -jnp.inf, tokens.dtype), jnp.zeros(shape, jnp.int32)][: 1 + with_winners]
+    maxima, *winners = lax.fori_loop(0, -(-lengths.max() // TILE), add_tile, nothing)
+    return [jnp.where(lengths > 0, maxima, -jnp.inf), *winners]

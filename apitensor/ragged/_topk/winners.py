@@ -13,7 +13,9 @@ from jax import lax
 
 from apitensor._array.dtypes import working_dtype
 from apitensor._primitive.definition import Shape
+from apitensor.pallas.codes import unpack
 from apitensor.pallas.ragged.pairs import PairShape
+from apitensor.ragged._match.xla import gather_rows
 from apitensor.ragged._offsets import missing_unless, pairs_hold, take_rows
 from apitensor.ragged._trilinear import TrilinearForm, why_no_product_kernel
 
@@ -22,10 +24,19 @@ _GATHERED_AT_ONCE = 2**20  # elements, which bounds the XLA path's temporary mem
 
 
 def won_products(
-    rows: jax.Array, y: jax.Array, winners: jax.Array, offsets: Sequence[jax.Array], **params: Any
+    rows: jax.Array,
+    y: jax.Array,
+    winners: jax.Array,
+    offsets: Sequence[jax.Array],
+    bits: int | None = None,
+    **params: Any,
 ) -> jax.Array:
-    """``rows[r] · y[winners[k, r]]``, unrounded; 0 where there is no winner. See `pallas.winners` for the rest."""
-    return _products(rows, y, winners, *offsets, result=Shape(winners.shape, working_dtype(y.dtype)), **params)
+    """``rows[r] · y[winners[k, r]]``, unrounded; 0 where there is no winner. See `pallas.winners` for the rest.
+
+    With ``bits``, y holds packed codes.
+    """
+    result = Shape(winners.shape, working_dtype(jnp.promote_types(rows.dtype, y.dtype)))
+    return _products(rows, y, winners, *offsets, result=result, bits=bits, **params)
 
 
 def _in_chunks(update: Callable[..., Any], start: Any, width: int, winners: jax.Array, *others: jax.Array) -> Any:
@@ -37,17 +48,20 @@ def _in_chunks(update: Callable[..., Any], start: Any, width: int, winners: jax.
     return lax.scan(lambda carry, chunk: update(carry, *chunk), start, chunks)
 
 
-def _won_rows(y: jax.Array, winners: jax.Array) -> jax.Array:
-    return take_rows(y, winners, winners >= 0).astype(working_dtype(y.dtype))
+def _won_rows(y: jax.Array, winners: jax.Array, bits: int | None, width: int) -> jax.Array:
+    if bits:
+        return unpack(take_rows(y, winners, winners >= 0), bits)[..., :width].astype(jnp.float32)
+    return gather_rows(y, jnp.where(winners >= 0, winners, len(y)))
 
 
 def _products_xla(
-    rows: jax.Array, y: jax.Array, winners: jax.Array, *_: Any, result: Shape, **params: Any
+    rows: jax.Array, y: jax.Array, winners: jax.Array, *_: Any, result: Shape, bits: int | None, **params: Any
 ) -> jax.Array:
     def multiply(_: None, winners: jax.Array) -> tuple[None, jax.Array]:
-        return None, jnp.where(winners >= 0, (_won_rows(y, winners) * rows).sum(-1), 0)
+        return None, jnp.where(winners >= 0, (_won_rows(y, winners, bits, width) * rows).sum(-1), 0)
 
-    return lax.collapse(_in_chunks(multiply, None, y.shape[1], winners)[1], 0, 2)[: len(winners)].astype(result.dtype)
+    width = rows.shape[1]
+    return lax.collapse(_in_chunks(multiply, None, width, winners)[1], 0, 2)[: len(winners)].astype(result.dtype)
 
 
 def _nan_for_bad_offsets(gradient: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
@@ -58,11 +72,14 @@ def _nan_for_bad_offsets(gradient: Callable[..., jax.Array]) -> Callable[..., ja
     return checked
 
 
-def _row_gradient_xla(weights: jax.Array, y: jax.Array, winners: jax.Array, *, result: Shape, **_: Any) -> jax.Array:
+def _row_gradient_xla(
+    weights: jax.Array, y: jax.Array, winners: jax.Array, *, result: Shape, bits: int | None, **_: Any
+) -> jax.Array:
     def add(total: jax.Array, winners: jax.Array, weights: jax.Array) -> tuple[jax.Array, None]:
-        return total + (jnp.where(winners >= 0, weights, 0)[..., None] * _won_rows(y, winners)).sum(0), None
+        won = _won_rows(y, winners, bits, result.shape[1])
+        return total + (jnp.where(winners >= 0, weights, 0)[..., None] * won).sum(0), None
 
-    return _in_chunks(add, jnp.zeros(result.shape, weights.dtype), y.shape[1], winners, weights)[0]
+    return _in_chunks(add, jnp.zeros(result.shape, weights.dtype), result.shape[1], winners, weights)[0]
 
 
 def _y_gradient_xla(weights: jax.Array, rows: jax.Array, winners: jax.Array, *, result: Shape, **_: Any) -> jax.Array:
@@ -73,10 +90,10 @@ def _y_gradient_xla(weights: jax.Array, rows: jax.Array, winners: jax.Array, *, 
     return _in_chunks(add, total, rows.shape[1], winners, weights)[0] if total.size else total
 
 
-def _row_gradient_kernel(*operands: jax.Array, result: Shape, **_: Any) -> jax.Array:
+def _row_gradient_kernel(*operands: jax.Array, result: Shape, bits: int | None, **_: Any) -> jax.Array:
     from apitensor.pallas.ragged import winners
 
-    return winners.row_gradient(*operands, dtype=result.dtype)
+    return winners.row_gradient(*operands, dtype=result.dtype, bits=bits)[:, : result.shape[1]]
 
 
 def _why_no_y_gradient(weights: Shape, *others: Shape, all_against_all: bool, **params: Any) -> str | None:
@@ -85,7 +102,7 @@ def _why_no_y_gradient(weights: Shape, *others: Shape, all_against_all: bool, **
     return f"the kernel takes k up to {MOST_RANKS_IN_KERNEL}"
 
 
-def _y_gradient_kernel(*operands: jax.Array, **params: Any) -> Any:
+def _y_gradient_kernel(*operands: jax.Array, bits: None, **params: Any) -> Any:
     from apitensor.pallas.ragged.winners import y_gradient
 
     return y_gradient(*operands, **params)

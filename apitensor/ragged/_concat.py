@@ -1,0 +1,43 @@
+"""`concat`, for either container."""
+
+from collections.abc import Iterable
+from typing import TypeVar
+
+from apitensor.ragged._quantized.quantized import Quantized
+from apitensor.ragged._ragged import Ragged
+from apitensor.ragged._segments import editing
+
+_Sequences = TypeVar("_Sequences", Ragged, Quantized)
+
+
+def concat(parts: Iterable[_Sequences], *, capacity: int | None = None) -> _Sequences:
+    """The sequences of all the parts in turn, without their spare rows. All are `Ragged`, or all `Quantized` alike.
+
+    ``capacity`` is exact by default, and the sum of the parts' when any offsets are traced.
+
+    >>> a, b = Ragged(jnp.arange(4), [0, 1]), Ragged(jnp.arange(3), [0, 2, 3])
+    >>> [sequence.tolist() for sequence in concat([a, b])]
+    [[0], [0, 1], [2]]
+    """
+    parts = list(parts)
+    if not parts:
+        raise ValueError("concat: parts is empty; it must hold at least one Ragged")
+    first = parts[0]
+    kind = Quantized if isinstance(first, Quantized) else Ragged
+    for index, part in enumerate(parts):
+        if not isinstance(part, kind):
+            like = ", as parts[0] is" * (index > 0)
+            raise TypeError(
+                f"concat: parts[{index}] is of type {type(part).__name__}; it must be a {kind.__name__}{like}"
+            )
+    if isinstance(first, Ragged):
+        rows = [part._rows("concat", f"the offsets of parts[{index}]") for index, part in enumerate(parts)]
+        return Ragged._of(editing.concat(rows, capacity), *(part._values for part in parts))
+    for index, part in enumerate(parts):
+        if (part.bits, part.width) != (first.bits, first.width):
+            raise ValueError(
+                f"concat: parts[{index}] has {part.bits} bits and width {part.width}, and parts[0] has {first.bits} "
+                f"and {first.width}; both must be equal"
+            )
+    halves = zip(*(part._halves() for part in parts), strict=True)
+    return first._with(*(concat(half, capacity=capacity) for half in halves))
