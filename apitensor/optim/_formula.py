@@ -139,7 +139,7 @@ class Formula:
 def _narrowed(
     moment: str, x: jax.Array, largest: jax.Array, phase: jax.Array, place: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    scale = _narrow.scale_for(largest)
+    scale = _narrow.scale_for(moment, largest)
     return _narrow.narrow(moment, x, scale, _narrow.dither_at(phase, place)), scale
 
 

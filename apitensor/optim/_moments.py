@@ -83,9 +83,9 @@ def _initial_moments(
     for name, kind in dtypes:
         value = initial.get(name, jnp.float32(0))
         if kind == _narrow.BYTE:
-            scale = _narrow.scale_for(_narrow.magnitude(value))
+            scale = _narrow.scale_for(name, _narrow.magnitude(value))
             moments[scales_name(name)] = _scales(parameter, functools.partial(fill, dtype=kind), scale)
-            value = _narrow.narrow(name, value, scale, dither=0.5)
+            value = _narrow.narrow(name, value, scale, dither=0.0)
         moments[name] = fill(parameter, value, kind)
     return moments
 

@@ -5,8 +5,8 @@ thus shifts the codes and rounds nothing anew, where one that followed the large
 
 A step often changes a moment by less than one code, so rounding to the nearest would stall it. Instead a dither
 decides, which sweeps evenly over the gap between two codes as the steps go by. That strays far less than chance would,
-and a decay is the same share of every gap. It depends on the count of steps and the place in
-the block alone, so neither sharding nor resuming changes it.
+and a decay is the same share of every gap. It depends on the count of steps and the place in the block alone, so
+neither sharding nor resuming changes it.
 """
 
 import math
@@ -29,7 +29,6 @@ _CODES_PER_OCTAVE = 8
 _GAP = 2 ** (1 / _CODES_PER_OCTAVE) - 1  # from one code to the next, relative to the first
 _SIGN = 0x80
 _ROUNDER = 1.5 * 2**_FRACTION_BITS  # Adding it leaves the nearest integer in the low bits.
-_DITHER_BITS = 20
 _GOLDEN_RATIO = np.uint32(0x9E3779B9)  # whose multiples are the most evenly spread
 
 
@@ -46,11 +45,16 @@ def _octaves(moment: str) -> int:
     return 31 if moment == "nu" else 15
 
 
+def _in_low_bits(integer: jax.Array, of: float) -> jax.Array:
+    """The float ``of``, with ``integer`` as its fraction. A GPU does this faster than a conversion."""
+    return _float(integer | np.float32(of).view(np.int32))
+
+
 def widen(moment: str, code: jax.Array, scale: jax.Array) -> jax.Array:
-    code, scale = code.astype(jnp.int32), scale.astype(jnp.int32)
-    unit = jnp.where(scale == _NOT_FINITE, np.float32(np.nan), _float(scale << _FRACTION_BITS))
-    logarithm = (code if moment == "nu" else code & (_SIGN - 1)).astype(jnp.float32) * (1 / _CODES_PER_OCTAVE)
-    size = (jnp.exp2(logarithm) - 1) * 2.0 ** -_octaves(moment) * unit
+    code, scale, base = code.astype(jnp.int32), scale.astype(jnp.int32), 2**_FRACTION_BITS / _CODES_PER_OCTAVE
+    unit = _float(jnp.maximum(scale - _octaves(moment), 0) << _FRACTION_BITS)
+    unit = jnp.where(scale == _NOT_FINITE, np.float32(np.nan), unit)
+    size = jnp.exp2(_in_low_bits(code if moment == "nu" else code & (_SIGN - 1), base) - base) * unit - unit
     return size if moment == "nu" else _float(_bits(size) | ((code & _SIGN) << 24))
 
 
@@ -59,34 +63,41 @@ def magnitude(x: jax.Array) -> jax.Array:
     return _bits(x.astype(jnp.float32)) & 0x7FFFFFFF
 
 
-def scale_for(largest: jax.Array) -> jax.Array:
-    """From the largest `magnitude` of a block. That ends up below 1.8125 units, which the last code exceeds."""
+def scale_for(moment: str, largest: jax.Array) -> jax.Array:
+    """From the largest `magnitude` of a block. That is below 1.8125 times the power of two; the last code is above.
+
+    The least scale is the one whose codes reach down to float32's least normal number.
+    """
     room = 3 << (_FRACTION_BITS - 4)
     fits = largest < ((_NOT_FINITE - 1) << _FRACTION_BITS) - room
-    return jnp.where(fits, (largest + room) >> _FRACTION_BITS, _NOT_FINITE).astype(BYTE)
+    scale = jnp.maximum((largest + room) >> _FRACTION_BITS, _octaves(moment) + 1)
+    return jnp.where(fits, scale, _NOT_FINITE).astype(BYTE)
 
 
 def narrow(moment: str, x: jax.Array, scale: jax.Array, dither: Any) -> jax.Array:
-    """The code below ``x`` or, if ``x`` lies further than the share ``dither`` into the gap, the one above."""
-    x, inverse = x.astype(jnp.float32), _float(jnp.maximum(2 * _BIAS - scale.astype(jnp.int32), 0) << _FRACTION_BITS)
-    shifted = (jnp.abs(x) * inverse * 2.0 ** _octaves(moment) + 1) * (math.sqrt(1 + _GAP) / (1 + dither * _GAP))
-    code = _bits(jnp.log2(shifted) * _CODES_PER_OCTAVE + _ROUNDER) - _bits(jnp.float32(_ROUNDER))
-    # A step divides by nu, so that never becomes 0.
-    code = jnp.maximum(code, 1) if moment == "nu" else jnp.maximum(code, 0) | ((_bits(x) >> 24) & _SIGN)
-    return jnp.where(x == 0, 0, code).astype(BYTE)
+    """The nearest code to that of ``x`` plus ``dither``, which is between -0.5 and 0.5."""
+    x, inverse = (
+        x.astype(jnp.float32),
+        _float((2 * _BIAS + _octaves(moment) - scale.astype(jnp.int32)) << _FRACTION_BITS),
+    )
+    exact = jnp.log2(jnp.abs(x) * inverse + 1) * _CODES_PER_OCTAVE
+    code = _bits(exact + dither + _ROUNDER) - np.float32(_ROUNDER).view(np.int32)
+    if moment == "nu":  # A step divides by it, so it is never rounded to 0.
+        return jnp.maximum(code, jnp.minimum(_bits(x), 1)).astype(BYTE)
+    return (code | ((_bits(x) >> 24) & _SIGN)).astype(BYTE)
 
 
 def phase_at(count: jax.Array) -> jax.Array:
     """A number that float32 holds exactly."""
-    return (count.astype(jnp.uint32) * _GOLDEN_RATIO) >> (32 - _DITHER_BITS)
+    return (count.astype(jnp.uint32) * _GOLDEN_RATIO) >> (32 - _FRACTION_BITS)
 
 
 def dither_at(phase: jax.Array, place: jax.Array) -> jax.Array:
-    turn = (phase.astype(jnp.int32) + place * (2**_DITHER_BITS // BLOCK)) & (2**_DITHER_BITS - 1)
-    share = (turn.astype(jnp.float32) + 0.5) * 2.0**-_DITHER_BITS
+    turn = (phase.astype(jnp.int32) + place * (2**_FRACTION_BITS // BLOCK)) & (2**_FRACTION_BITS - 1)
+    even = _in_low_bits(turn | 1, 1) - 1.5  # Never quite -0.5, or it could move a 0.
     # Even shares of the gap suit noisy gradients, and even shares of its logarithm a steady decay. Either would miss
     # the other's rate by 4%, so this lies halfway.
-    return share - share * (1 - share) * (_GAP / 4)
+    return even * (even * (_GAP / 4) - 1) - _GAP / 16
 
 
 def scales_shape(shape: Sequence[int]) -> tuple[int, ...]:

@@ -14,8 +14,9 @@ from jax import lax
 
 from apitensor._primitive.definition import Rules, Shape, define_primitive, jvp_through
 from apitensor._primitive.sharding import is_explicitly_sharded, varying_axes
+from apitensor.optim._launches import in_launches
 from apitensor.optim._rules import root
-from apitensor.optim._update import MOST_BUFFERS, why_no_kernel
+from apitensor.optim._update import why_no_kernel
 
 _LARGEST_JOINED = 2**14  # elements. Up to here, copying a leaf costs a CPU less than a sum of its own.
 
@@ -36,7 +37,8 @@ def _squares(g: jax.Array) -> list[jax.Array]:
 def _joined(norms: Sequence[jax.Array], spans: Sequence[tuple[Hashable, ...]]) -> jax.Array:
     """The norm of these norms, each together with those of the other devices along its mesh axes."""
     # The result does not depend on the unit, so no derivative need pass through it.
-    unit = functools.reduce(jnp.maximum, map(lax.pmax, map(lax.stop_gradient, norms), spans))
+    largest = (lax.pmax(x, span) if span else x for x, span in zip(map(lax.stop_gradient, norms), spans, strict=True))
+    unit = functools.reduce(jnp.maximum, largest)
     unit = jnp.where((unit > 0) & (unit < jnp.inf), unit, 1)
     squares = (lax.psum(jnp.square(x / unit), span) for x, span in zip(norms, spans, strict=True))
     return unit * root(functools.reduce(jnp.add, squares))
@@ -85,9 +87,12 @@ def _xla(*grads: jax.Array, dtype: jnp.dtype) -> jax.Array:
 def _kernel(*grads: jax.Array, dtype: jnp.dtype) -> jax.Array:
     from apitensor.pallas.optim.norm import partial_sums
 
-    groups = [[g for g in grads if g.dtype == kind] for kind in dict.fromkeys(g.dtype for g in grads)]
-    launches = [x[first : first + MOST_BUFFERS] for x in groups for first in range(0, len(x), MOST_BUFFERS)]
-    return _from_classes(jnp.concatenate([partial_sums(_squares, leaves) for leaves in launches], axis=1).sum(axis=1))
+    launch = jax.jit(functools.partial(partial_sums, _squares))  # so that launches that are alike are traced once
+    groups = [
+        {i: g.size for i, g in enumerate(grads) if g.dtype == kind} for kind in dict.fromkeys(g.dtype for g in grads)
+    ]
+    sums = [launch([grads[i] for i in leaves]) for sizes in groups for leaves in in_launches(sizes, 1)]
+    return _from_classes(jnp.concatenate(sums, axis=1).sum(axis=1))
 
 
 _norm = define_primitive(

@@ -9,14 +9,15 @@ import jax
 import jax.numpy as jnp
 
 from apitensor._array.dtypes import working_dtype
-from apitensor._primitive.sharding import names_by_axis, varying_axes
+from apitensor._primitive.sharding import is_explicitly_sharded, may_be_sharded, names_by_axis, varying_axes
 from apitensor.optim import _narrow
 from apitensor.optim._formula import Formula, clipping
+from apitensor.optim._launches import in_launches
 from apitensor.optim._mask import Decayed
 from apitensor.optim._norm import global_norm
 from apitensor.optim._rules import Rule
 from apitensor.optim._state import RESIDUAL, holds_scales, scales_name
-from apitensor.optim._update import Task, in_launches, update_leaves
+from apitensor.optim._update import Task, update_leaves
 
 
 @jax.tree_util.register_dataclass
@@ -108,7 +109,8 @@ def _update(options: Options, c: dict[str, jax.Array], group: dict[int, Leaf]) -
     decays = "weight_decay" in c and any(options.decayed[i] for i in group)
     task = Task(formula, (), not options.as_update or decays or RESIDUAL in first.kept, options.in_place)
     scalars = [x.astype(working_dtype(first.dtype)) for x in c.values()]
-    for members in in_launches(task, {i: leaf.gradient.shape for i, leaf in group.items()}):
+    kinds = {i: (leaf.gradient.shape, options.decayed[i]) for i, leaf in group.items()}
+    for members in in_launches(kinds, task.buffers_per_leaf):
         operands = [x for i in members for x in _operands(task, group[i])]
         decayed = tuple(decays and options.decayed[i] for i in members)
         new = iter(update_leaves(*scalars, *operands, task=dataclasses.replace(task, decayed=decayed)))
@@ -127,7 +129,11 @@ def _operands(task: Task, leaf: Leaf) -> list[Any]:
 
 
 def _as_before(x: jax.Array, old: jax.Array, leaf: Leaf) -> jax.Array:
-    return _narrow.reshaped(x, old.shape, old, jax.typeof(old).sharding.spec) if leaf.is_narrow else x
+    if not leaf.is_narrow:
+        return x
+    x = _narrow.reshaped(x, old.shape, old, jax.typeof(old).sharding.spec)
+    # Where shards cut blocks, the compiler gathers them. This choice, which it later drops, shards them again.
+    return jnp.where(False, old.astype(x.dtype), x) if may_be_sharded(old) and not is_explicitly_sharded(old) else x
 
 
 def _add(counter: jax.Array, flag: jax.Array) -> jax.Array:

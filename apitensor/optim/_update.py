@@ -6,7 +6,7 @@ moments of 8 bits, all of those are `_narrow.in_blocks`. It gives, leaf by leaf,
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -20,8 +20,6 @@ from apitensor.optim._formula import Formula
 from apitensor.optim._mask import Decayed, as_flags
 from apitensor.optim._narrow import BLOCK, BYTE
 from apitensor.optim._state import holds_scales
-
-MOST_BUFFERS = 496  # A launch takes 4 KB of arguments, and some of those are not leaves.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,19 +35,16 @@ class Task:
     def reuses_params(self) -> bool:
         return self.in_place and not self.formula.as_update
 
+    @property
+    def buffers_per_leaf(self) -> int:
+        return 1 + self.reads_params + (not self.reuses_params) + len(self.formula.kept) * (2 - self.in_place)
+
     def split(self, operands: Sequence[Any]) -> tuple[Sequence[Any], list[tuple[Any, Any, Sequence[Any]]]]:
         """The scalars; and for each leaf the gradient, the parameter or None, and what is kept."""
         scalars, given = len(self.formula.scalars), 1 + self.reads_params
         width = given + len(self.formula.kept)
         leaves = (operands[start : start + width] for start in range(scalars, len(operands), width))
         return operands[:scalars], [(x[0], x[1] if self.reads_params else None, x[given:]) for x in leaves]
-
-
-def in_launches(task: Task, shapes: Mapping[int, tuple[int, ...]]) -> list[list[int]]:
-    """The leaves, dealt out by shape. Launches thus tend to be alike, and then they compile once."""
-    buffers = 1 + task.reads_params + (not task.reuses_params) + len(task.formula.kept) * (2 - task.in_place)
-    count, by_shape = -(-len(shapes) // (MOST_BUFFERS // buffers)), sorted(shapes, key=shapes.__getitem__)
-    return [by_shape[first::count] for first in range(count)]
 
 
 def why_no_kernel(*operands: Shape, **_: Any) -> str | None:

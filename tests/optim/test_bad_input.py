@@ -36,6 +36,10 @@ def raises(kind, text):
         ("adam", {"mu_dtype": "float64"}, TypeError, "needs jax_enable_x64"),
         ("adamw", {"weight_decay": -1}, ValueError, "weight_decay is -1"),
         ("lion", {"clip_norm": -1}, ValueError, "clip_norm is -1"),
+        ("adam", {"moment_bits": 16}, ValueError, "moment_bits is 16; it must be 8 or 32"),
+        ("sgd", {"moment_bits": 8}, ValueError, "moment_bits is 8, but momentum is None"),
+        ("lion", {"moment_bits": 8, "mu_dtype": "bfloat16"}, ValueError, "moment_bits is 8, and mu_dtype is given too"),
+        ("adam", {"norm_axes": 0}, TypeError, "norm_axes is 0"),
     ],
 )
 def test_a_bad_hyperparameter_is_refused_when_the_optimiser_is_made(rule, options, kind, text):

@@ -45,10 +45,17 @@ def test_every_rule_lowers(opt, dtype, method):
 
 
 def test_a_leaf_past_2_to_the_32_elements_lowers():
-    assert kernels_in(lower(optim.adam(0.1, **GUARDS), leaves("bfloat16", (2**32 + 5,), (3,)))) == ["norm", "update"]
+    text = lower(optim.adam(0.1, **GUARDS), leaves("bfloat16", (2**32 + 5,), (3,)))
+    assert sorted(kernels_in(text)) == ["norm", "update"]
 
 
 def test_vmap_adds_no_launch_and_no_loop():
     text = lower(optim.adam(0.1, **GUARDS), leaves("float32", (70_000, 32), (70_000, 64)), transform=jax.vmap)
-    assert kernels_in(text) == ["norm", "update"]
+    assert sorted(kernels_in(text)) == ["norm", "update"]
     assert "stablehlo.while" not in text
+
+
+def test_launches_that_are_alike_are_lowered_once(caplog):
+    with caplog.at_level("DEBUG", "apitensor"):
+        text = lower(optim.adam(0.1), leaves("float32", *[(8, 4)] * 200, *[(4,)] * 50))
+    assert (len(kernels_in(text)), caplog.messages) == (4, ["update: Pallas kernel"] * 2)  # three alike, and the rest

@@ -67,7 +67,7 @@ def test_200_updates_inside_a_chain_agree_with_optax(case):
 
 
 @pytest.mark.parametrize("case", ["rmsprop", "adamw"])
-def test_a_flax_train_state_agrees_with_optax(case, path):
+def test_a_flax_train_state_agrees_with_optax(case):
     train_state = pytest.importorskip("flax.training.train_state")
     state = train_state.TrainState.create(apply_fn=None, params=PARAMS, tx=ours(case))
     state, _ = lax.scan(lambda state, grads: (state.apply_gradients(grads=grads), None), state, GRADS)

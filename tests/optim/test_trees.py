@@ -75,7 +75,7 @@ def test_a_tree_may_hold_2000_leaves():
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_each_of_many_leaves_is_read_from_its_own_address(dtype):
     rng = np.random.default_rng(0)
-    sizes = [*rng.integers(1, 5000, 100), *(32 * rng.integers(1, 200, 28))]
+    sizes = [*rng.integers(1, 5000, 100), *(32 * rng.integers(1, 200, 28)), *[1025] * 400]
     params, grads = ([rng.integers(-60, 60, size).astype(jnp.dtype(dtype)) for size in sizes] for _ in range(2))
     opt = optim.sgd(1.0, skip_nonfinite=True)
     with xp.implementation("pallas"):

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 from apitensor import optim
@@ -96,3 +97,29 @@ def test_a_skipped_update_is_zero():
 
 def test_there_is_no_norm_unless_it_is_needed():
     assert once(optim.sgd(0.5, maximize=True), 1.0, 2.0)[1].grad_norm is None
+
+
+def test_what_rounding_left_out_does_not_outlive_its_parameter(path):
+    opt, zero = optim.sgd(0.1), np.zeros((), jnp.bfloat16)
+    params, state = once(opt, np.array(100, jnp.bfloat16), np.array(2, jnp.bfloat16))
+    assert (params, state.residual) == (100, pytest.approx(-0.2))
+    assert opt.step(zero, zero, state)[0] == 0
+
+
+def test_an_update_of_16_bit_parameters_needs_them():
+    opt, x = optim.adam(1e-3), np.ones(2, jnp.bfloat16)
+    with pytest.raises(ValueError, match=r"params is None.*call update\(updates, state, params\)"):
+        opt.update(x, opt.init(x))
+
+
+def test_a_factor_on_the_rate_loses_nothing_in_16_bits_where_a_scale_afterwards_does():
+    def with_a_factor(opt, params, grads, state):
+        updates, state = opt.update(grads, state, params, rate_factor=0.25)
+        return optax.apply_updates(params, updates), state
+
+    x, grads, opt = np.ones((), jnp.bfloat16), np.ones(400, jnp.bfloat16), optim.adam(lambda count: 1e-3)
+    for chained in (opt, optax.chain(optax.clip(2), optax.GradientTransformationExtraArgs(*opt))):
+        assert run(with_a_factor, chained, x, grads)[0] == jnp.bfloat16(0.9)
+    for factor, reached in ((0.25, 1), (0.75, 0.6)):  # as with the factors 0 and 1
+        assert run(by_update, optax.chain(opt, optax.scale(factor)), x, grads)[0] == jnp.bfloat16(reached)
+    assert opt.step(1.0, 3.0, opt.init(1.0), learning_rate=0.5, rate_factor=0.25)[0] == pytest.approx(0.875)

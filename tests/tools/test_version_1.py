@@ -1,4 +1,4 @@
-"""Every release must open `version_1.safetensors`. It holds `contents()`, and is never written again."""
+"""Every release must open the files of version 1, which are never written again. `FILE` holds `contents()`."""
 
 import collections
 from pathlib import Path
@@ -10,9 +10,11 @@ import pytest
 
 import apitensor as xp
 from apitensor import optim, ragged
+from tests.optim.reference import assert_trees_close
 from tests.tools.samples import DTYPES, assert_identical
 
 FILE = Path(__file__).with_name("version_1.safetensors")
+TRAINING = FILE.with_name("version_1_training.safetensors")
 
 
 def tree(w, b):
@@ -46,3 +48,36 @@ def test_a_file_of_version_1_opens(with_like):
         if not with_like:  # This version does not say which moments belong to an `Array`.
             expected["state"] = jax.tree.map(jnp.asarray, expected["state"], is_leaf=lambda x: isinstance(x, xp.Array))
         assert_identical(xp.load(FILE, like=expected if with_like else None), expected)
+
+
+RUNS = {
+    "adamw": (optim.adamw(lambda count: 0.01 / (1 + count), weight_decay=0.1, clip_norm=1.0), False),
+    "packed adamw": (optim.adamw(0.01, skip_nonfinite=True), True),
+    "rmsprop": (optim.rmsprop(0.01, centered=True, momentum=0.5), False),
+    "lion": (optim.lion(0.01, mu_dtype="bfloat16"), True),
+    "adagrad": (optim.adagrad(0.01), False),
+    "sgd": (optim.sgd(0.01), False),
+}
+
+
+def model(seed, packed):
+    w, half = np.random.default_rng(seed).standard_normal((2, 2, 3), "float32")
+    params = {"w": xp.asarray(w), "half": [jnp.asarray(half, "bfloat16"), None], "empty": jnp.zeros((0, 2))}
+    return optim.pack(params) if packed else params
+
+
+def trained(name, seeds, start=None):
+    opt, packed = RUNS[name]
+    params, state = start or (model(0, packed), opt.init(model(0, packed)))
+    for seed in seeds:
+        params, state = opt.step(params, model(seed, packed), state)
+    return params, state
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_training_resumes_from_version_1(name):
+    """For each run, release 0.1.0 saved what it had after the steps 1 to 3, and after 4 and 5."""
+    like = {name: [trained(name, [])] * 2}
+    for saved, expected in (xp.load(TRAINING)[name], xp.load(TRAINING, like=like, partial=True)[name]):
+        assert saved[1].count == 3
+        assert_trees_close(trained(name, [4, 5], saved), expected, 1e-6)

@@ -19,7 +19,7 @@ from apitensor.pallas.mosaic.memory import Buffer
 from apitensor.pallas.mosaic.registers import WARP, lanes, split
 from apitensor.pallas.optim.tile import Tile
 
-_TILE = 4096  # elements; tuned on an H100, with the float32 gradients of GPT-2, ResNet-50 and 448 adapter matrices
+_TILE = 4096  # elements; tuned on an H200, with the float32 gradients of ResNet-50
 _WARPS = THREADS // WARP
 
 

@@ -6,30 +6,35 @@ import jax
 
 from apitensor.pallas.mosaic.assembly import THREADS
 from apitensor.pallas.mosaic.memory import Buffer
-from apitensor.pallas.mosaic.registers import lanes, where
+from apitensor.pallas.mosaic.registers import VECTOR_BYTES, lanes, where
 
 
 class Tile:
     """``count`` elements of each of ``buffers``, as lanes of vectors. Past the end, lanes load 0 and store nothing."""
 
-    def __init__(self, buffers: Sequence[Buffer], count: jax.Array, sizes: Sequence[int]) -> None:
-        """``sizes`` are those of all the leaves."""
-        self.count, self.length = count, min(buffer.longest() for buffer in buffers)
+    def __init__(self, buffers: Sequence[Buffer], count: jax.Array, sizes: Sequence[int], least: int = 1) -> None:
+        """``sizes`` are those of all the leaves. A vector has at ``least`` so many elements, if they are aligned."""
+        is_aligned = all(buffer.alignment >= VECTOR_BYTES for buffer in buffers)
+        self.length = max(min(buffer.longest() for buffer in buffers), least if is_aligned else 1)
+        self.count, self._sizes = count, sizes
         self.shape = (len(buffers[0]) // (THREADS * self.length), THREADS, self.length)
         self.starts = lanes(len(buffers[0]) // self.length) * self.length
-        self._ends_in_a_vector = any(size % self.length for size in sizes)
         self._is_whole = self.starts + self.length <= count
+
+    def ends_within(self, length: int) -> bool:
+        """Whether any leaf ends inside a run of so many elements."""
+        return any(size % length for size in self._sizes)
 
     def load(self, buffers: Sequence[Buffer]) -> list[jax.Array]:
         """All at once, since a branch between the loads would keep them from overlapping."""
         values = [buffer.load(self.starts, mask=self._is_whole, length=self.length) for buffer in buffers]
-        if not self._ends_in_a_vector:
+        if not self.ends_within(self.length):
             return values
         rest = (0, where(self._is_whole, 0, self.count - self.starts))
         return [buffer.load_into(x, self.starts, rest) for buffer, x in zip(buffers, values, strict=True)]
 
     def store(self, buffer: Buffer, value: jax.Array) -> None:
-        if self._ends_in_a_vector:
+        if self.ends_within(self.length):
             buffer.store(self.starts, value=value, length=self.length, part=(0, self.count - self.starts))
         else:
             buffer.store(self.starts, value=value, length=self.length, mask=self._is_whole)

@@ -5,7 +5,6 @@ once, so memory bandwidth is the limit. Elements that share a scale lie in neigh
 """
 
 import dataclasses
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,11 +21,12 @@ from apitensor.pallas.mosaic.launch import InPlace
 from apitensor.pallas.mosaic.many import Tiled, launch_on_tiles
 from apitensor.pallas.mosaic.maths import on_each
 from apitensor.pallas.mosaic.memory import Buffer
-from apitensor.pallas.mosaic.registers import full, places_in_vectors, repeated, split
+from apitensor.pallas.mosaic.registers import full, places_in_vectors, repeated, split, where
 from apitensor.pallas.optim.tile import Tile
 
-# In elements, by whether any share a scale. Tuned on an H100, with AdamW on GPT-2, ResNet-50 and 448 adapter matrices.
-_TILE = {False: 1024, True: 1024}
+# In elements. Tuned on an H200, with AdamW on GPT-2, ResNet-50 and 448 adapter matrices.
+_TILE = 1024
+_VECTOR_WITH_SCALES = 8  # Each thread works out a scale for each of its vectors.
 
 Decayed = bool | Sequence[int]
 
@@ -48,19 +48,20 @@ class _Elements:
         return self.positions() & (self.sharing - 1)
 
     def largest(self, integers: jax.Array) -> jax.Array:
-        real = on_each(lambda x, at, count: jnp.where(at < count, x, 0), integers, self.positions(), self.tile.count)
-        return repeated(across_neighbours(lax.max, real, self.sharing // self.tile.length), self.tile.length)
+        if self.tile.ends_within(self.sharing):
+            integers = where(self.positions() < self.tile.count, integers, 0)
+        return repeated(across_neighbours(lax.max, integers, self.sharing // self.tile.length), self.tile.length)
 
     def load(self, buffers: Sequence[Buffer]) -> list[jax.Array]:
         """Those that hold scales come last."""
-        tile, own = self.tile, [x for x in buffers if len(x) == math.prod(self.tile.shape)]
+        tile, own = self.tile, [x for x in buffers if len(x) == _TILE]
         scales = [
             x.load(quotient(tile.starts, self.sharing), mask=tile.starts < tile.count) for x in buffers[len(own) :]
         ]
         return [*tile.load(own), *(repeated(x, tile.length) for x in scales)]
 
     def store(self, buffer: Buffer, value: jax.Array) -> None:
-        if len(buffer) == math.prod(self.tile.shape):
+        if len(buffer) == _TILE:
             return self.tile.store(buffer, value)
         starts = self.tile.starts
         is_first = (starts < self.tile.count) & (starts & (self.sharing - 1) == 0)
@@ -112,10 +113,10 @@ def update(
     A leaf is a gradient, a parameter or None, and what is kept, each element of which serves ``sharing`` neighbours.
     ``decayed`` is a flag for each leaf, or the positions in it where decay starts and stops in turn.
     """
-    length = _TILE[max(sharing, default=1) > 1]
+    most_shared = max(sharing, default=1)
     flat = jax.tree.map(jnp.ravel, leaves)
-    gradients, parameters = (Tiled([leaf[i] for leaf in flat], length) for i in range(2))
-    kept = [Tiled([leaf[2][i] for leaf in flat], length // shared) for i, shared in enumerate(sharing)]
+    gradients, parameters = (Tiled([leaf[i] for leaf in flat], _TILE) for i in range(2))
+    kept = [Tiled([leaf[2][i] for leaf in flat], _TILE // shared) for i, shared in enumerate(sharing)]
     has_params, is_uniform = leaves[0][1] is not None, set(decayed) in ({True}, {False})
 
     # What is reused is read from its result.
@@ -127,8 +128,9 @@ def update(
     def kernel(block: jax.Array, count: jax.Array, *buffers: Buffer) -> None:
         (gradient, *read), (numbers, *edges) = buffers[: len(sources)], buffers[len(sources) : -len(results)]
         written = buffers[-len(results) :]
-        tile = Tile([x for x in (gradient, *read, *written) if len(x) == length], count, [g.size for g, *_ in flat])
-        elements = _Elements(tile, max(sharing, default=1))
+        own = [x for x in (gradient, *read, *written) if len(x) == _TILE]
+        tile = Tile(own, count, [g.size for g, *_ in flat], least=min(most_shared, _VECTOR_WITH_SCALES))
+        elements = _Elements(tile, most_shared)
         c = [numbers.load(i) for i in range(len(numbers))]
         g, *old = elements.load([gradient, *written[:reuse_params], *read, *written[1:] * reuse_kept])
         p = old.pop(0) if has_params else None
