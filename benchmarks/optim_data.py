@@ -16,7 +16,7 @@ EPS = 1e-4  # About the size of a clipped gradient. With a far smaller one, Adam
 _SAMPLES_PER_LEAF = 64
 
 
-def _gpt2(width: int = 768, layers: int = 12) -> list[tuple[int, ...]]:
+def gpt2(width: int = 768, layers: int = 12) -> list[tuple[int, ...]]:
     norm = [(width,), (width,)]
     attention = [(width, 3 * width), (3 * width,), (width, width), (width,)]
     feed_forward = [(width, 4 * width), (4 * width,), (4 * width, width), (width,)]
@@ -33,7 +33,7 @@ def _resnet50() -> list[tuple[int, ...]]:
     return [*(shape for kernel in kernels for shape in (kernel, kernel[-1:], kernel[-1:])), (2048, 1000), (1000,)]
 
 
-TREES = {"gpt2": _gpt2(), "resnet50": _resnet50(), "adapters": [(4096, 8), (8, 4096)] * 224}
+TREES = {"gpt2": gpt2(), "resnet50": _resnet50(), "adapters": [(4096, 8), (8, 4096)] * 224}
 TREES["resnet50 (awkward)"] = [(math.prod(shape) - 3,) for shape in TREES["resnet50"]]
 
 

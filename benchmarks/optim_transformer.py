@@ -12,8 +12,8 @@ WIDTH, VOCABULARY, BATCH, LENGTH = (512, 8192, 8, 256) if ON_GPU else (128, 512,
 _HEAD_WIDTH = 64
 
 
-def parameters(layers: int) -> dict[str, Any]:
-    rng = np.random.default_rng(0)
+def parameters(layers: int, seed: int = 0) -> dict[str, Any]:
+    rng = np.random.default_rng(seed)
 
     def matrix(rows: int, columns: int) -> np.ndarray:
         return 0.02 * rng.standard_normal((rows, columns), np.float32)

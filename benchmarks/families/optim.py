@@ -1,4 +1,4 @@
-"""Optimiser steps against optax and PyTorch's fused optimiser, in float32, with parameters and state donated.
+"""Optimiser steps against optax, PyTorch and bitsandbytes, in float32, with parameters and state donated.
 
 "loop" cases run many steps in one program and give the device's time for them all. "call" cases give the wall time of
 one jitted call, which the host limits for all but packed trees. "training" cases include the gradient.
@@ -20,6 +20,7 @@ from benchmarks.optim_data import CLIP_NORM, EPS, MOMENTUM, RATE, TREES, WEIGHT_
 from benchmarks.timing import ON_GPU
 
 TOLERANCE = 1e-3
+TOLERANCE_IN_8_BITS = 0.09  # from one code to the next
 REGULAR_TREES = [tree for tree in TREES if "awkward" not in tree]
 
 _ARGUMENTS: dict[str, dict[str, Any]] = {
@@ -28,6 +29,7 @@ _ARGUMENTS: dict[str, dict[str, Any]] = {
     "rmsprop": {"eps": EPS, "eps_in_sqrt": False},
 }
 _PASSES = {"adamw": 7, "sgd": 5, "rmsprop": 5}  # over the elements: the gradient, and the rest in and out
+_BYTES_IN_8_BITS = 3 * 4 + 4 * 33 / 32  # the same, with a byte for each moment and a scale for 32 of them
 
 
 class Method(NamedTuple):
@@ -38,16 +40,14 @@ class Method(NamedTuple):
     unpack: Callable[[Any], Any] = lambda tree: tree
 
 
-def _methods(rule: str, clip: bool, tree: str | None = None) -> Iterator[Method]:
-    ours = getattr(optim, rule)(RATE, **_ARGUMENTS[rule], clip_norm=CLIP_NORM if clip else None)
+def methods(rule: str, clip: bool, moment_bits: int = 32) -> Iterator[Method]:
+    ours = getattr(optim, rule)(
+        RATE, **_ARGUMENTS[rule], clip_norm=CLIP_NORM if clip else None, moment_bits=moment_bits
+    )
     plain = Method("apitensor", ours.init, lambda params, state, grads: ours.step(params, grads, state))
     yield plain
     yield plain._replace(name="apitensor packed", pack=optim.pack, unpack=lambda packed: packed.unpack())
-    if ON_GPU and (rule, clip) == ("adamw", False) and tree in REGULAR_TREES and installed("jax_triton"):
-        from benchmarks import optim_triton
-
-        yield Method("jax-triton", optim_triton.init, optim_triton.step)
-    if optax := installed("optax"):
+    if moment_bits == 32 and (optax := installed("optax")):
         theirs = getattr(optax, rule)(RATE, **_ARGUMENTS[rule])
         theirs = optax.chain(optax.clip_by_global_norm(CLIP_NORM), theirs) if clip else theirs
 
@@ -113,6 +113,23 @@ def _pytorch(torch: Any, tree: str, clip: bool) -> Contender:
     return Contender("PyTorch fused", call, (), lambda _: model(tree).error("adamw", clip, 1, params), kind="host")
 
 
+def _bitsandbytes(torch: Any, library: Any, tree: str) -> Contender:
+    """In its best form: all leaves in one, and without `step`, which waits for the device."""
+    x, x_gradient = (torch.cat([x.ravel() for x in to_torch(side)]) for side in (model(tree).params, model(tree).grads))
+    x.grad, optimizer = x_gradient, library.optim.AdamW8bit([x], RATE, **_ARGUMENTS["adamw"])
+    (group,) = optimizer.param_groups
+    optimizer.init_state(group, x, 0, 0)
+
+    def loop() -> None:
+        for _ in range(steps(tree)):
+            optimizer.update_step(group, x, 0, 0)
+
+    def error(_: None) -> float:
+        return model(tree).error("adamw", False, steps(tree), x.split([*map(math.prod, TREES[tree])]))
+
+    return Contender("bitsandbytes", loop, (), error, kind="torch")
+
+
 def _training(method: Method, layers: int, dtype: str) -> Contender:
     def step(params: Any, state: Any, tokens: jax.Array) -> tuple[Any, Any, jax.Array]:
         grads = jax.grad(lambda params: transformer.loss(method.unpack(params), tokens, dtype))(params)
@@ -130,19 +147,26 @@ def _training(method: Method, layers: int, dtype: str) -> Contender:
 
 
 def _loops(tree: str, rule: str, clip: bool) -> Iterator[Contender]:
-    for method in _methods(rule, clip, tree):
+    for method in methods(rule, clip):
         yield in_a_loop(method, tree, rule, clip)
 
 
+def _loops_in_8_bits(tree: str) -> Iterator[Contender]:
+    for method in methods("adamw", False, moment_bits=8):
+        yield in_a_loop(method, tree, "adamw", False)
+    if (torch := torch_on_this_device()) and (library := installed("bitsandbytes")):
+        yield _bitsandbytes(torch, library, tree)
+
+
 def _calls(tree: str, rule: str, clip: bool) -> Iterator[Contender]:
-    for method in _methods(rule, clip, tree):
+    for method in methods(rule, clip):
         yield call_by_call(method, tree, rule, clip)
     if rule == "adamw" and (torch := torch_on_this_device()):
         yield _pytorch(torch, tree, clip)
 
 
 def _training_steps(layers: int, dtype: str) -> Iterator[Contender]:
-    for method in _methods("adamw", False):
+    for method in methods("adamw", False):
         yield _training(method, layers, dtype)
 
 
@@ -162,6 +186,12 @@ def cases() -> Iterator[Case]:
                 )
             if (rule == "adamw" or not ON_GPU) and tree in REGULAR_TREES:
                 yield Case(f"{name}, call", functools.partial(_calls, tree, rule, clip), TOLERANCE, moved)
+        if ON_GPU and tree in REGULAR_TREES:
+            name, moved = (
+                f"{tree}, adamw in 8 bits, loop of {steps(tree)}",
+                steps(tree) * _elements(tree) * _BYTES_IN_8_BITS,
+            )
+            yield Case(name, functools.partial(_loops_in_8_bits, tree), TOLERANCE_IN_8_BITS, round(moved))
     # XLA gathers a packed gradient in another way once the leaves are many.
     for layers, dtype in [(4, "float32"), (4, "bfloat16"), (12, "bfloat16")] if ON_GPU else [(2, "float32")]:
         yield Case(f"training {layers} layers, {dtype}", functools.partial(_training_steps, layers, dtype), TOLERANCE)
