@@ -34,10 +34,19 @@ def awkward_match(name: str) -> MatchWorkload:
     return match(name)._replace(width=100)
 
 
+# The numbers of queries and of documents, and their width.
+MAXSIM = {
+    "rerank": (1, 20000, 128),
+    "in-batch": (256, 1024, 128),
+    "100 documents": (1, 100, 128),
+    **{f"width {width}": (16, 5000, width) for width in (96, 384, 768)},
+}
+
+
 def maxsim(name: str) -> tuple[np.ndarray, np.ndarray, int]:
     """The lengths of the queries and of the documents, and their width."""
-    queries, documents = {"rerank": (1, 20000), "in-batch": (256, 1024)}[name]
-    return np.full(queries, 32, np.int32), _lengths(np.random.default_rng(0), documents, 120, 0.5, 512), 128
+    queries, documents, width = MAXSIM[name]
+    return np.full(queries, 32, np.int32), _lengths(np.random.default_rng(0), documents, 120, 0.5, 512), width
 
 
 def segments(name: str) -> tuple[np.ndarray, int]:

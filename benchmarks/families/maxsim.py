@@ -137,8 +137,8 @@ def _contenders(name: str, awkward: bool, with_gradient: bool) -> Iterator[Conte
 
 
 def cases() -> Iterator[Case]:
-    for name in ("rerank", "in-batch"):
-        for awkward in (False, True)[: 1 + ON_GPU]:
+    for name in workloads.MAXSIM:
+        for awkward in (False, True)[: 1 + (ON_GPU and name in ("rerank", "in-batch"))]:
             queries, documents, width = _workload(name, awkward)
             tokens, rows = int(queries.sum()), int(documents.sum())
             for with_gradient in (False, True)[: 1 + (name == "in-batch" and ON_GPU)]:
@@ -147,6 +147,6 @@ def cases() -> Iterator[Case]:
                     functools.partial(_contenders, name, awkward, with_gradient),
                     tolerance=1e-2 if ON_GPU else 1e-5,
                     bytes=(tokens + rows) * width * _DTYPE.itemsize,
-                    flops=2 * tokens * rows * width if name == "in-batch" else 0,
+                    flops=2 * tokens * rows * width if len(queries) > 1 else 0,
                 )
     yield from retrieval.cases()
