@@ -200,6 +200,20 @@ def test_checkify_names_the_cause():
 
 
 @pytest.mark.gpu
+@pytest.mark.kernels
+def test_more_than_two_to_the_31_elements():
+    rows = 2**19 + 3
+
+    @jax.jit
+    def sums(offsets):
+        values = jnp.broadcast_to((jnp.arange(rows) % 7).astype("int8")[:, None], (rows, 2**12))
+        return Ragged(values, offsets).take([1, 0], capacity=rows).sum()[:, [0, -1]]
+
+    first, second = (int(part.sum()) for part in np.split(np.arange(rows) % 7, [rows - 2]))
+    assert sums(np.int32([0, rows - 2, rows])).tolist() == [[second] * 2, [first] * 2]
+
+
+@pytest.mark.gpu
 def test_results_repeat_bit_for_bit(path):
     values, offsets = batch([50_000, *SHORT * 500], (24,))
     ids = np.random.default_rng(0).integers(1, 9, 4000)
