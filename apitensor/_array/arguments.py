@@ -64,7 +64,9 @@ def resolve_axis(function: str, axis: Any, ndim: int, argument: str = "axis") ->
     axis = as_int(function, argument, axis)
     if not -ndim <= axis < ndim:
         allowed = f"it must be from {-ndim} to {ndim - 1}" if ndim else "a 0-d array has no axis"
-        raise AxisError(f"{function}: {argument} is {axis}; {allowed}")
+        where = function if argument == "axis" else f"{function}: {argument}"
+        # NumPy's words, which callers look for.
+        raise AxisError(f"{where}: axis {axis} is out of bounds for array of dimension {ndim}; {allowed}")
     return axis % ndim
 
 

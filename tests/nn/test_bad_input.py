@@ -23,7 +23,7 @@ BAD_CALLS = [
     (lambda x: nn.gelu(x, approximate="none"), TypeError, "gelu: approximate is 'none'"),
     (lambda x: nn.gelu(x, out=x[0]), ValueError, "gelu: .* does not broadcast to out's shape"),
     (lambda x: nn.gelu(x, out=jnp.ones((2, 6), int)), TypeError, "gelu: .* cannot be stored as int32"),
-    (lambda x: nn.mse(x, x, axis=2), IndexError, "mse: axis is 2"),
+    (lambda x: nn.mse(x, x, axis=2), IndexError, "mse: axis 2 is out of"),
     (lambda x: nn.mse(x[:, :1], x[:, 0], axis=None), ValueError, r"mse: .* \(2, 1\) and target \(2,\), .* \(2, 2\)"),
     (lambda x: nn.dmse(x[0], x[:, :1]), ValueError, r"dmse: .* would both be stretched to \(2, 6\)"),
     (lambda x: nn.fuse(3), TypeError, "fuse: fn must be an elementwise function, not 3"),

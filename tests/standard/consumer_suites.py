@@ -82,7 +82,8 @@ def _pytorch_runs(item):
 
 
 def _read(path):
-    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+    """The last outcome of each case, by name."""
+    return {row["name"]: row for row in map(json.loads, path.read_text().splitlines() if path.exists() else [])}
 
 
 class _Run:
@@ -124,12 +125,13 @@ class _Run:
 class _SwappedRun(_Run):
     def __init__(self, log, control):
         super().__init__(log)
-        self.control, self.count = {row["name"]: row["outcome"] for row in _read(control)}, 0
+        self.control, self.count = {name: row["outcome"] for name, row in _read(control).items()}, 0
+        self.done = {name for name, row in _read(log).items() if row["outcome"] != "failed"}
 
     def choose(self, cases):
         passed = [item for item in cases if self.control.get(_name(item)) == "passed"]
         skipped = [item for item in cases if self.control.get(_name(item)) == "skipped" and _pytorch_runs(item)]
-        chosen = (passed or skipped)[:1]
+        chosen = [item for item in (passed or skipped)[:1] if _name(item) not in self.done]
         for item in chosen:
             item.callspec.params.update({key: _swapped(value) for key, value in item.callspec.params.items()})
         return chosen
@@ -150,29 +152,37 @@ def pytest_configure(config):
     config.pluginmanager.register(_SwappedRun(log, control) if control else _Run(log))
 
 
-def run(arguments, folder):
-    """The outcome of each case that pytest's ``arguments`` choose. Outcomes that ``folder`` holds already are kept."""
+def _pytest(arguments, folder, report):
     environment = {
+        # Nearly all of the time is compiling, and tests have many small programs in common.
+        **{"JAX_COMPILATION_CACHE_DIR": str(folder.parent / "programs")},
+        **{"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"},
+        "XLA_FLAGS": "--xla_cpu_parallel_codegen_split_count=1",
         **os.environ,
         **{"SCIPY_ARRAY_API": "1", "JAX_ENABLE_X64": "1", "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"},
         **{"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
         "PYTHONPATH": os.pathsep.join([str(ROOT), str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")]),
     }
     command = [sys.executable, "-m", "pytest", "-p", Path(__file__).stem, "-p", "no:cacheprovider", "-q", "--tb=short"]
-    control, ours = folder / f"{STRICT}.jsonl", folder / "apitensor.jsonl"
+    with report.open("w") as output:
+        status = subprocess.call([*command, *arguments], cwd=folder, env=environment, stdout=output, stderr=output)
+    if status not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED):
+        raise RuntimeError(f"pytest ended with status {status}:\n{report.read_text()[-3000:]}")
+
+
+def run(module, folder):
+    """The outcome of each chosen case of a module. What has passed in ``folder`` before is not run again."""
+    control, ours, unfinished = (folder / f"{name}.jsonl" for name in (STRICT, "apitensor", "unfinished"))
     folder.mkdir(parents=True, exist_ok=True)
-    for log, options in ((control, []), (ours, [f"--control={control.name}"])):
-        if log.exists():
-            continue
-        with log.with_suffix(".txt").open("w") as output:
-            whole = [*command, "--outcomes=unfinished.jsonl", *options, "--pyargs", *arguments]
-            (folder / "unfinished.jsonl").write_text("")
-            status = subprocess.call(whole, cwd=folder, env=environment, stdout=output, stderr=output)
-        if status not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED):
-            raise RuntimeError(f"pytest ended with status {status}:\n{log.with_suffix('.txt').read_text()[-3000:]}")
-        (folder / "unfinished.jsonl").rename(log)
-    of_control = {row["name"]: row["outcome"] for row in _read(control)}
-    return [{**row, "control": of_control[row["name"]]} for row in _read(ours) if row["outcome"] != "skipped"]
+    if not control.exists():
+        unfinished.write_text("")
+        _pytest([f"--outcomes={unfinished}", "--pyargs", module], folder, control.with_suffix(".txt"))
+        unfinished.rename(control)
+    of_control = _read(control)
+    if of_control:
+        _pytest([f"--outcomes={ours}", f"--control={control}", "--pyargs", module], folder, ours.with_suffix(".txt"))
+    rows = [row for row in _read(ours).values() if row["outcome"] != "skipped"]
+    return [{**row, "control": of_control[row["name"]]["outcome"]} for row in rows]
 
 
 def cause(row):
@@ -188,7 +198,7 @@ def main():
     arguments, failures = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as temporary:
         for module in arguments.modules:
-            rows = run([module], (arguments.results or Path(temporary)) / module)
+            rows = run(module, (arguments.results or Path(temporary)).resolve() / module)
             groups = ([row["outcome"] for row in rows if row["control"] == kind] for kind in ("passed", "skipped"))
             counts = [f"{outcomes.count('passed')} of {len(outcomes)}" for outcomes in groups]
             print(f"{module}: passed {counts[0]} that strict passes, and {counts[1]} that it skips", flush=True)
