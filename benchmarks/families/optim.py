@@ -1,4 +1,4 @@
-"""Optimiser steps against optax, PyTorch and bitsandbytes, in float32, with parameters and state donated.
+"""Optimiser steps against optax, PyTorch, bitsandbytes and jax-triton, in float32, with parameters and state donated.
 
 "loop" cases run many steps in one program and give the device's time for them all. "call" cases give the wall time of
 one jitted call, which the host limits for all but packed trees. "training" cases include the gradient.
@@ -149,6 +149,10 @@ def _training(method: Method, layers: int, dtype: str) -> Contender:
 def _loops(tree: str, rule: str, clip: bool) -> Iterator[Contender]:
     for method in methods(rule, clip):
         yield in_a_loop(method, tree, rule, clip)
+    if (rule, clip) == ("adamw", False) and tree in REGULAR_TREES and installed("jax_triton"):
+        from benchmarks import optim_triton
+
+        yield in_a_loop(Method("jax-triton", optim_triton.init, optim_triton.step), tree, rule, clip)
 
 
 def _loops_in_8_bits(tree: str) -> Iterator[Contender]:
