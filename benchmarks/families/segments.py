@@ -142,7 +142,7 @@ def _methods(batch: Batch, operation: str, with_gradient: bool) -> Iterator[tupl
     if operation == "take":
         rows = jnp.asarray(batch.taken_rows)
         yield "XLA gather", "jit", lambda x, rows: x.at[rows].get(mode="promise_in_bounds"), (values, rows), cotangent
-    else:
+    elif not (ON_GPU and with_gradient and operation == "softmax" and longest > 2**16):  # It would take minutes.
         arguments = values, jnp.asarray(batch.ids), lengths
         yield "jax.ops", "jit", functools.partial(_segment_ops, operation), arguments, cotangent
     can_pad = len(lengths) * longest * batch.width * _DTYPE.itemsize <= _MOST_PADDED_BYTES

@@ -17,7 +17,7 @@ from apitensor.pallas.mosaic.memory import Buffer
 from apitensor.pallas.mosaic.registers import repeated, where
 from apitensor.pallas.ragged.teams import Survey, Teams, Tuning
 
-_MOVING = Tuning(turns=2)
+_MOVING = Tuning(across=32, turns=4)  # tuned on an H200
 
 
 def move(

@@ -22,7 +22,8 @@ from apitensor.pallas.mosaic.registers import full, repeated, split, where
 from apitensor.pallas.ragged.segment_formula import Formula, Terms
 from apitensor.pallas.ragged.teams import Share, Span, Survey, Team, Teams, Tuning, cut
 
-_REDUCING, _SPREADING, _BOTH = Tuning(turns=8), Tuning(turns=2), Tuning(across=4, turns=8, usual_turns=1)
+_REDUCING = _BOTH = Tuning(turns=8)  # These were tuned on an H200.
+_SPREADING = Tuning(across=32, turns=4)
 _GROUP = 32  # chunks, or groups of the level below
 _MOST_UNGROUPED = 1024
 _STEPS_OF_TOTALS = 2  # They take several times the registers of rows.
