@@ -48,6 +48,11 @@ def _arithmetic(name: str) -> tuple[Callable[[Any, Any], Any], Callable[[Any, An
     return _forward(name), _reflected(name), _in_place(name)
 
 
+def view_property(view: Callable[[Any], Any]) -> Any:
+    """It can be assigned to, or `x.T += 1` would raise after it had written."""
+    return property(view, lambda self, value: view(self).__setitem__(..., value))
+
+
 def _call(name: str, x: Any, out: None, **options: Any) -> Any:
     if out is not None:
         raise TypeError(f"{name}: out is of type {type(out).__name__}; it must be None, so write out[...] = x.{name}()")
@@ -93,12 +98,22 @@ class Operators:
     def __invert__(self, /) -> Self:
         return namespace.bitwise_invert(self)
 
-    @property
+    @view_property
     def mT(self) -> Self:
         """The array with its last two axes swapped."""
         return namespace.matrix_transpose(self)
 
-    def astype(self, dtype: DTypeLike, /, *, copy: bool = True) -> Self:
+    @view_property
+    def real(self) -> Self:
+        """``real(self)``"""
+        return namespace.real(self)
+
+    @view_property
+    def imag(self) -> Self:
+        """``imag(self)``"""
+        return namespace.imag(self)
+
+    def astype(self, dtype: DTypeLike, *, copy: bool = True) -> Self:
         """``astype(self, dtype)``"""
         return namespace.astype(self, dtype, copy=copy)
 

@@ -44,14 +44,17 @@ def broadcast_shapes(*shapes: tuple[int | None, ...]) -> tuple[int | None, ...]:
     for sizes in zip(*padded, strict=True):
         known = {as_count("broadcast_shapes", "a size", size) for size in sizes if size is not None} - {1}
         if len(known) > 1:
-            raise ValueError(f"broadcast_shapes: shapes {shapes} differ on an axis where neither size is 1")
+            raise ValueError(f"shapes {shapes} cannot be broadcast: they differ on an axis where neither size is 1")
         result.append(None if None in sizes else max(known, default=1))
     return tuple(result)
 
 
 def _broadcast_arrays(*arrays: jax.Array) -> tuple[jax.Array, ...]:
-    shape = jnp.broadcast_shapes(*(array.shape for array in arrays))
-    return tuple(jnp.broadcast_to(array, shape) for array in arrays)
+    try:
+        return tuple(jnp.broadcast_arrays(*arrays))
+    except ValueError:
+        broadcast_shapes(*(array.shape for array in arrays))  # for its message, whose words callers look for
+        raise
 
 
 def broadcast_arrays(*arrays: ArrayLike) -> tuple[ArrayLike, ...]:

@@ -89,6 +89,15 @@ def test_real_and_imag_and_the_diagonal_are_views():
         xp.imag(xp.ones(2))[1:] += 1
 
 
+def test_the_views_that_are_attributes_take_assignment_and_in_place_operators():
+    z, row = xp.asarray(DATA + 1j), np.arange(DATA.shape[1], dtype=DATA.dtype)
+    z.imag = row
+    z.real *= 2
+    z.T += 1
+    z.mT.imag -= 3
+    np.testing.assert_array_equal(np.asarray(z), 2 * DATA + 1 + 1j * (row - 3))
+
+
 def test_a_traced_position_is_bounded_by_the_view_and_not_by_its_base():
     @jax.jit
     def use(x, i):

@@ -7,12 +7,14 @@ from sklearn import config_context, metrics
 from sklearn.decomposition import PCA
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import Ridge
+from sklearn.model_selection import cross_validate
 from sklearn.preprocessing import MinMaxScaler, StandardScaler
 
 LIBRARIES = {
     **{"xpx": xpx, "stats": stats, "special": special, "fft": fft, "signal": signal, "cluster": cluster},
     **{"integrate": integrate, "metrics": metrics, "PCA": PCA, "Ridge": Ridge, "MinMaxScaler": MinMaxScaler},
     **{"StandardScaler": StandardScaler, "LinearDiscriminantAnalysis": LinearDiscriminantAnalysis},
+    **{"np": np, "cross_validate": cross_validate},
 }
 
 rng = np.random.default_rng(7)
@@ -53,6 +55,7 @@ SCIPY = [
     "fft.fftshift(a)",
     "signal.fftconvolve(a, b)",
     "signal.convolve(a, b[:5])",
+    "signal.oaconvolve(X.T.reshape((72,)), b[:3])",
     "signal.hilbert(a)",
     "signal.detrend(a)",
     "signal.resample(a, 12)",
@@ -60,11 +63,13 @@ SCIPY = [
     "cluster.vq.vq(X, X[:3, :])",
     "integrate.trapezoid(a, dx=0.5)",
     "integrate.cumulative_trapezoid(a)",
+    "integrate.tanhsinh(lambda x: np.e ** (-x * x), 0 * a[0], np.inf).integral",
 ]
 SCIKIT_LEARN = [
     "PCA(2, svd_solver='full').fit_transform(X)",
     "Ridge(solver='svd').fit(X, a).predict(X)",
     "LinearDiscriminantAnalysis().fit(X, labels).predict_proba(X)",
+    "a[0] + cross_validate(Ridge(solver='svd'), X, a, cv=2)['test_score'].sum().item()",
     "MinMaxScaler().fit_transform(X)",
     "StandardScaler().fit_transform(X)",
     "metrics.accuracy_score(labels, guesses)",

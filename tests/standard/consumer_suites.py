@@ -28,7 +28,18 @@ SCIPY = "cluster constants differentiate fft integrate interpolate linalg ndimag
 MODULES = [*(f"scipy.{name}" for name in [*SCIPY.split(), "_lib"]), "sklearn"]
 
 # Failures that no namespace on immutable buffers could avoid, or that are not the namespace's: test and error.
-KNOWN_CAUSES: dict[str, str] = {}
+KNOWN_CAUSES = {
+    "np.asarray(x) is read-only": r"ValueError: [a-z ]+ is read-only|test_zoom_1_gh20999_output",
+    "scipy.special moves its result to the default device": (
+        r"test_device_dtype::test_(entropy|hypothesis_tests|combine_pvalues).*CpuDevice\(id=0\) == CpuDevice\(id=1\)"
+    ),
+    "XLA flushes subnormal numbers to zero on a CPU": r"TestEstimatedCDF::test_transition.*Mismatched elements: 1 / 8",
+    "a singular matrix raises no error": r"test_rbfinterp::.*test_rank_error.*DID NOT RAISE",
+    "the test expects what the standard does not ask for": (
+        r"test_initial_step.*'logspace'|TestXP_Mean::test_dtype.*DESIRED: array\(inf"
+        r"|TestVectorizedFilter::test_input_validation.*`cval` must|test_supported_float_types.*float16"
+    ),
+}
 
 # The control gives up on a function after this many cases that it does not pass.
 _TRIES = 4

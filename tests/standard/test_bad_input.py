@@ -53,6 +53,7 @@ CASES = [
     ("x @ x", ValueError, "as many columns"),
     ("small.T", ValueError, "must have 2 axes"),
     ("xp.vecdot(x, x[:, :1])", ValueError, "must agree along axis -1"),
+    ("xp.broadcast_arrays(x, x.T)", ValueError, "cannot be broadcast"),
     ("xp.broadcast_shapes((2,), (3,))", ValueError, "neither size is 1"),
     ("xp.linalg.inv(x)", ValueError, "inv: the array has shape"),
     ("xp.linalg.matrix_norm(x, ord=3)", ValueError, "ord is 3"),

@@ -30,7 +30,7 @@ CALLS = [
         "xp.ravel(t, 'F')",
         "xp.cumsum(m)",
     ],
-    *["xp.cumprod(m, 1)", "xp.dot(m, v)", "xp.dot(m, t)", "xp.dot(v, v)", "xp.dot(2.0, m)", "xp.outer(m, v)"],
+    *["xp.cumprod(m, 1)", "xp.dot(m, v)", "xp.dot(t, m)", "xp.dot(v, v)", "xp.dot(2.0, m)", "xp.outer(m, v)"],
     *["xp.diag(odd, -1)", "xp.diag(v, 2)", "xp.diag(m, 1)", "xp.einsum('bij,ki->bkj', t, m, optimize=True)"],
     *["xp.einsum(m, [0, 1], v, [1])", "xp.einsum(t, [..., 1], [1, ...])", "xp.pad(m, 1)", "xp.pad(i, 9, 'reflect')"],
     *["xp.pad(m, ((1, 0), (0, 2)), constant_values=((1, 2), (3, 4)))", "xp.pad(i, (2, 1), constant_values=7.0)"],
@@ -41,7 +41,7 @@ CALLS = [
     *["t.transpose((2, 0, 1))", "m.T.ravel()", "m.flatten('F')", "m[None, :, :1].squeeze()", "m[:1, :1].squeeze(1)"],
     *["m.std()", "m.var(1, ddof=1, keepdims=True)", "m.prod(0)", "m.clip(-0.5, 0.5)", "i.clip(max=2.5)"],
     *["np.std(m, 0)", "np.argmax(m)", "np.clip(m, 0, None)", "m.view(float)", "m.view('int16')", "z.view(float)"],
-    "odd.view(complex)",
+    *["odd.view(complex)", "m.astype(dtype='float32')", "z.real", "m.imag"],
 ]
 
 
@@ -58,6 +58,10 @@ def test_a_call_agrees_with_numpy(call):
     actual = evaluate(call, xp, xp.asarray)
     assert isinstance(actual, xp.Array)
     assert_agrees(actual, evaluate(call, np, np.array))
+
+
+def test_dot_sums_over_the_last_axis_but_one_of_its_second_operand():
+    assert_agrees(evaluate("xp.dot(m, t)", xp, xp.asarray), np.einsum("ik,bkj->ibj", DATA["m"], DATA["t"]))
 
 
 def test_the_calls_work_under_jit_and_give_jax_arrays_for_jax_arrays():
