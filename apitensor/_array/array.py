@@ -21,7 +21,7 @@ from apitensor._array.execution import put
 from apitensor._array.host_memory import LENT
 from apitensor._array.intake import is_tracer
 from apitensor._array.missing_names import missing_from_array
-from apitensor._array.operators import Operators, view_property, namespace
+from apitensor._array.operators import Operators, namespace, view_property
 from apitensor._array.ownership import Handle, glimpse, guard, inspecting
 from apitensor._array.windows import View, permutation
 
