@@ -1,3 +1,6 @@
+import collections
+import gc
+
 import jax
 import pytest
 
@@ -11,10 +14,13 @@ from tests.support import KERNEL_PATH, ON_GPU  # noqa: E402
 if not ON_GPU:
     # Most of the time goes into compiling tiny programs.
     jax.config.update("jax_disable_most_optimizations", True)
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    gc.set_threshold(50_000)
 
 
 def pytest_addoption(parser):
     parser.addoption("--card", metavar="CAPABILITY", help="compile to machine code for a card, such as 8.0")
+    parser.addoption("--cases", type=int, metavar="N", help="run only the first N cases of each test")
     parser.addoption(
         "--portable", action="store_true", help="run the kernels in their form for other cards than Hopper"
     )
@@ -29,6 +35,16 @@ def _form(request):
 
     with pretend((8, 0)):
         yield
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if most := config.getoption("cases"):
+        cases = collections.defaultdict(list)
+        for item in items:
+            if ON_GPU or not item.get_closest_marker("gpu"):
+                cases[item.function].append(item)
+        items[:] = [item for group in cases.values() for item in group[:most]]
 
 
 def pytest_runtest_setup(item):

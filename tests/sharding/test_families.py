@@ -57,7 +57,9 @@ def test_an_activation_and_its_gradients(path, mode):
 def test_a_vmap_over_one_explicit_axis_of_an_array_that_another_cuts():
     x = normal(ROWS, 2 * COLUMNS)
     result, exchanges = run("explicit", jax.vmap(nn.relu), (x,), (BOTH,), BOTH)
-    assert (result.tolist(), exchanges) == (np.maximum(x, 0).tolist(), [])
+    # On JAX 0.10.2 any shard_map gathers here.
+    plain = jax.vmap(jax.shard_map(abs, in_specs=P("columns"), out_specs=P("columns")))
+    assert (result.tolist(), exchanges) == (np.maximum(x, 0).tolist(), run("explicit", plain, (x,), (BOTH,), BOTH)[1])
 
 
 @pytest.mark.parametrize("mode", MODES[:2])
