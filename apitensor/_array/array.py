@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterator
 from enum import Enum
 from types import ModuleType
@@ -10,7 +9,6 @@ from typing import TYPE_CHECKING, Any, final
 
 import jax
 import numpy as np
-from jax.extend.core import find_top_trace, get_opaque_trace_state
 
 from apitensor._array import items, keys
 from apitensor._array.access import export, read_now, taken
@@ -23,6 +21,7 @@ from apitensor._array.intake import is_tracer
 from apitensor._array.missing_names import missing_from_array
 from apitensor._array.operators import Operators, namespace, view_property
 from apitensor._array.ownership import Handle, glimpse, guard, inspecting
+from apitensor._array.staging import present_trace
 from apitensor._array.windows import View, permutation
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
@@ -50,7 +49,7 @@ class Array(Handle, Operators):
             raise TypeError(
                 f"Array: value is of type {type(value).__name__}; it must be a jax.Array, or use xp.asarray"
             )
-        self._value, self._view, self._custody, self._trace = value, None, None, get_opaque_trace_state()
+        self._value, self._view, self._custody, self._trace = value, None, None, present_trace()
         guard(self)
 
     if not TYPE_CHECKING:  # A type checker would then let any name pass.
@@ -203,7 +202,7 @@ def wrap(value: Any) -> Array:
     array = _new(Array)
     array._value = value
     array._view = array._custody = None
-    array._trace = get_opaque_trace_state()
+    array._trace = present_trace()
     if LENT:
         guard(array)
     return array
@@ -217,7 +216,7 @@ def is_window(x: Any) -> bool:
 def wrap_view(view: View) -> Array:
     """An `Array` for a view whose base is one."""
     array = _new(Array)
-    array._view, array._trace = view, weakref.ref(find_top_trace(()))
+    array._view, array._trace = view, present_trace()
     array._value = array._custody = array._exported = None
     return array
 

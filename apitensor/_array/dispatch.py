@@ -23,6 +23,8 @@ from apitensor._array.integer_parts import is_rounded_by
 Operand: TypeAlias = ArrayLike | Scalar
 
 _x64 = jax.enable_x64
+# These cannot change, so they need no copy, and JAX takes them faster than 0-d arrays.
+_NUMPY_SCALARS = frozenset(dtype.type for dtype in NARROW | WIDE)
 
 
 def apply(formula: Formula, /, *operands: Any, **options: Any) -> Any:
@@ -42,8 +44,8 @@ def apply(formula: Formula, /, *operands: Any, **options: Any) -> Any:
             if (operand := operand._value) is None:
                 return _apply_with_care(formula, operands, options)
         elif type(operand) is np.ndarray and operand.dtype in NARROW:
-            operand = snapshot(operand) if operand.ndim else operand.copy()
-        elif not isinstance(operand, jax.Array) or id(operand) in LENT:
+            operand = snapshot(operand) if operand.ndim else operand[()]
+        elif type(operand) not in _NUMPY_SCALARS and (not isinstance(operand, jax.Array) or id(operand) in LENT):
             return _apply_with_care(formula, operands, options)
         if operand.dtype in WIDE:
             wide = True
@@ -86,7 +88,7 @@ def already_promoted(function: str, operands: Sequence[Any]) -> Sequence[Any] | 
         return operands
     if dtype is None or scalar_rank > rank_of(dtype):
         return None
-    return [scalar_as(function, x, dtype) if type(x) in SCALAR_RANKS else x for x in operands]
+    return [scalar_as(function, x, dtype)[()] if type(x) in SCALAR_RANKS else x for x in operands]
 
 
 @functools.cache
@@ -166,7 +168,7 @@ def binary(
         ):
             return wrap(program(value, second))
     elif type(other) in SCALAR_RANKS and SCALAR_RANKS[type(other)] <= rank_of(dtype):
-        number = scalar_as(name_of(formula), other, dtype)
+        number = scalar_as(name_of(formula), other, dtype)[()]
         if direct:
             return wrap(compiled(formula)(value, number) if x is x1 else compiled(formula)(number, value))
         return careful(formula, (x, number) if x is x1 else (number, x))

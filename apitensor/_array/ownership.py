@@ -12,12 +12,11 @@ from typing import Any, TypeVar
 
 import jax
 from jax.core import Tracer
-from jax.extend.core import get_opaque_trace_state
 
 from apitensor._array.dtypes import DType
 from apitensor._array.execution import Formula, execute, name_of, put
 from apitensor._array.host_memory import is_lent
-from apitensor._array.staging import OUTSIDE
+from apitensor._array.staging import OUTSIDE, present_trace
 from apitensor._array.windows import View
 
 # A smaller buffer is never owned: copying it in each write costs less than guarding it in each read.
@@ -47,7 +46,7 @@ class Handle:
     _value: Any  # a shared `jax.Array`, or whatever `jax.tree.map` put here; None if it is owned, lent or a view
     _view: View | None
     _custody: Custody | None
-    _trace: Any  # the transformation that it was made in: for a base its state, for a view a weak reference to it
+    _trace: Any  # the transformation that it was made in
     _exported: tuple[int, jax.Array] | None  # of a view: its last export, and its base's version then
 
     @property
@@ -78,7 +77,7 @@ AnyHandle = TypeVar("AnyHandle", bound=Handle)
 
 def is_eager() -> bool:
     """Whether a call runs its compiled program at once. Only then is it sure to keep no hold on its operands."""
-    return get_opaque_trace_state() == OUTSIDE and not jax.config.jax_disable_jit  # type: ignore[attr-defined]
+    return present_trace() == OUTSIDE and not jax.config.jax_disable_jit  # type: ignore[attr-defined]
 
 
 def base_of(x: Handle) -> Handle:
@@ -219,9 +218,9 @@ def replace_if_unchanged(base: Handle, old: jax.Array, new: Handle) -> bool:
 
 def check_writable(base: Handle) -> bool:
     """Raise if a write would leave the transformation that makes it, or reach nothing. Tell if it would be eager."""
-    state = get_opaque_trace_state()
+    state = present_trace()
     outside = state == OUTSIDE
-    if not base._trace == state and (not outside or isinstance(glimpse(base), Tracer)):
+    if base._trace != state and (not outside or isinstance(glimpse(base), Tracer)):
         raise RuntimeError(
             "a transformed function cannot write into an Array from outside the transformed function, which includes "
             "an argument that jax.grad does not differentiate; pass the Array in and return it, use xp.grad, "
