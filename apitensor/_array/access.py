@@ -38,7 +38,7 @@ def _simplest(x: Any) -> Any:
     return simplified(view) if type(view) is View else x
 
 
-def _check_alive(operands: Sequence[Any]) -> None:
+def check_alive(operands: Sequence[Any]) -> None:
     for view in map(view_of, operands):
         value = glimpse(view.base)
         if view.layers and isinstance(value, jax.Array) and not isinstance(value, Tracer) and value.is_deleted():
@@ -55,7 +55,7 @@ def _compute_eagerly(formula: Formula, operands: Sequence[Any], options: dict[st
     try:
         return ownership.reading(formula, packed, options)
     except (RuntimeError, ValueError):
-        _check_alive(operands)
+        check_alive(operands)
         raise
 
 
@@ -99,7 +99,7 @@ def store(
     try:
         ownership.writing(packed, on_operands(formula, layout, True, any_sharding), options, eager)
     except (RuntimeError, ValueError):
-        _check_alive(operands)
+        check_alive(operands)
         raise
 
 
