@@ -228,7 +228,8 @@ def test_a_donated_view_leaves_its_base_and_a_donated_base_takes_its_views():
     for _ in range(2):
         assert (step(row).tolist(), step(whole).shape) == ([1, 1], (2, 2))
     step(x)
-    for use in (row.tolist, lambda: row + 1, lambda: row.__iadd__(1), lambda: jax.jit(lambda: row + 1)()):
+    reads = row.tolist, lambda: row + 1, lambda: whole + 1, lambda: jax.jit(lambda: row + 1)()
+    for use in (*reads, lambda: row.__iadd__(1)):
         with pytest.raises(RuntimeError, match="a base takes its views with it; call copy"):
             use()
     assert repr(row) == "xp.Array(<deleted>, shape=(2,), dtype=float32)"

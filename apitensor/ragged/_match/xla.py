@@ -36,9 +36,9 @@ _Carry = TypeVar("_Carry")
 
 # Tuned on a CPU, on the benchmark's workloads: a group's operands and products stay in the L2 cache.
 TILE, GROUP = 32, 32  # for pooling, which stores no matrix
-_ENTRIES_OF_A_GROUP, _ROWS_OF_A_GROUP = 1 << 17, 1 << 11
+_ENTRIES_OF_A_GROUP, _ROWS_OF_A_GROUP = 1 << 18, 1 << 11
 _SIDES = range(16, 257, 16)
-_GATHERING_A_ROW = 16  # takes as long as computing this many entries
+_GATHERING_A_ROW = 40  # takes as long as computing this many entries
 
 
 def activate(
@@ -174,7 +174,8 @@ def matrices(
         return _add_runs(carry[0], tiles.runs, values), _add_runs(carry[1], in_tail, values)
 
     entries, tail = _over_tiles(add, (entries, jnp.zeros(2 * columns, entries.dtype)), offsets, shape)
-    return entries.at[last:].add(tail[:columns]).astype(result.dtype)
+    at = lax.optimization_barrier(jnp.full((1, 1, 1), last))  # For a fixed place, XLA would copy all the entries.
+    return _add_runs(entries, at, tail[None, None, :columns]).astype(result.dtype)
 
 
 def projection_gradient(
