@@ -83,7 +83,8 @@ def _summary(formula: Formula, totals: Terms, offsets: jax.Array) -> Terms:
 
 def _written(formula: Formula, totals: Terms, values: Terms, ids: jax.Array, offsets: jax.Array, dtype: Any) -> Any:
     assert formula.spread is not None
-    summary = [_for_rows(x, ids) for x in _summary(formula, totals, offsets)]
+    # Without the barrier, XLA would share a gather with `_totals`, and write it out.
+    summary = [_for_rows(x, lax.optimization_barrier(ids)) for x in _summary(formula, totals, offsets)]
     rows = formula.spread(_rows(len(ids)), *summary, *values).astype(dtype)
     rows = jnp.where(_rows(len(ids)) < offsets[-1], rows, jnp.zeros((), dtype))
     return missing_unless(offsets_hold(offsets, len(ids)), rows)
