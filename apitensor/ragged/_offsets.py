@@ -12,6 +12,7 @@ from jax.core import Tracer
 from apitensor._array.arguments import as_count, as_int
 from apitensor._array.boundary import unwrap
 from apitensor._array.dtypes import SCALAR_RANKS, int32, missing_value
+from apitensor._array.execution import is_traced
 from apitensor._array.intake import as_jax, storable
 from apitensor._array.positions import saturated
 from apitensor._primitive.report import report_unless
@@ -106,7 +107,7 @@ def selected_ids(function: str, index: Any, offsets: jax.Array) -> np.ndarray | 
     """The sequences that a slice, a vector of ids or a mask selects; None for what can only be one integer."""
     if not (isinstance(index, slice | list | range) or getattr(index, "ndim", 0) > 0):
         return None
-    if any(isinstance(x, Tracer) for x in (offsets, *jax.tree.leaves(index))):
+    if is_traced((offsets, index)):
         raise TypeError(f"{function}: the index or the offsets are traced, so the result has no known size; use take")
     count = len(offsets) - 1
     if isinstance(index, slice):

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from apitensor.pallas.ragged.pairs import PairShape
 
@@ -39,6 +40,11 @@ class Search:
     @property
     def shape(self) -> PairShape:
         return PairShape(1, len(self.queries), len(self.documents), None)
+
+    @property
+    def common_dtype(self) -> jnp.dtype:
+        """Of the queries and the documents, for whose codes their scales stand."""
+        return jnp.promote_types(self.queries.dtype, (self.scales if self.bits else self.documents).dtype)
 
     @property
     def is_plain(self) -> bool:

@@ -10,6 +10,7 @@ from jax.core import Tracer
 
 from apitensor._array.boundary import unwrap
 from apitensor._array.dtypes import int32, working_dtype
+from apitensor._array.execution import is_traced
 from apitensor._array.intake import as_jax
 from apitensor._array.positions import saturated
 from apitensor.pallas.ragged.search import PADDING, Search
@@ -43,10 +44,9 @@ def _as_array(function: str, argument: str, value: Any, empty_dtype: Any) -> Any
     if not isinstance(value, list | tuple):
         return value if isinstance(value, np.ndarray) else as_jax(function, argument, value)
     value = jax.tree.map(unwrap, value, is_leaf=lambda x: not isinstance(x, list | tuple))
-    leaves = jax.tree.leaves(value)
+    dtype = None if jax.tree.leaves(value) else empty_dtype
     try:
-        is_traced = any(isinstance(x, Tracer) for x in leaves)
-        return jnp.asarray(value) if is_traced else np.asarray(value, None if leaves else empty_dtype)
+        return jnp.asarray(value) if is_traced(value) else np.asarray(value, dtype)
     except (TypeError, ValueError):
         raise ValueError(
             f"{function}: {argument} is no array; its rows must be numbers, equally many in each"
@@ -95,5 +95,4 @@ def check_empty(empty: Any, search: Search) -> Any:
     """A scalar array, or None for -inf, which needs no work."""
     if type(empty) is float and empty == -math.inf:
         return None
-    floats = search.scales if search.bits else search.documents
-    return as_filler("maxsim", "empty", empty, working_dtype(jnp.promote_types(search.queries.dtype, floats.dtype)))
+    return as_filler("maxsim", "empty", empty, working_dtype(search.common_dtype))

@@ -116,10 +116,9 @@ def _prepared(function: str, search: Search) -> Search:
     report_offsets(function, "the documents' offsets", search.document_offsets, len(search.documents))
     if (ids := search.candidates) is not None:
         report_unless((ids >= PADDING) & (ids < search.document_count), f"{function}: a candidate is out of range")
-    floats = search.scales if search.bits else search.documents
-    if search.bits and floats.dtype == jnp.float32:
+    if search.bits and search.scales.dtype == jnp.float32:
         return search
-    return search.replace(queries=search.queries.astype(jnp.promote_types(search.queries.dtype, floats.dtype)))
+    return search.replace(queries=search.queries.astype(search.common_dtype))
 
 
 def _maxsim(*leaves: jax.Array, tree: Any, paired: bool, precision: lax.PrecisionLike) -> jax.Array:
