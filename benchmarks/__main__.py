@@ -19,6 +19,7 @@ import jax
 
 from benchmarks import families, report
 from benchmarks.harness import measure, measure_ceilings
+from benchmarks.page import OURS
 
 
 def main() -> int:
@@ -42,7 +43,7 @@ def main() -> int:
         rows = _run(arguments.families or known, arguments)
     if not rows:
         parser.error(f"no case matches {arguments.only.pattern!r}")
-    return 0 if all(row["right"] for row in rows) else 1
+    return 0 if all(row["right"] for row in rows if row["contender"].startswith(OURS)) else 1
 
 
 def _run(names: list[str], arguments: argparse.Namespace) -> list[dict[str, Any]]:

@@ -81,6 +81,21 @@ def to_torch(tree: Any) -> Any:
     return jax.tree.map(lambda x: installed("torch").from_dlpack(jax.block_until_ready(x)).clone(), tree)
 
 
+def and_gradient(function: Callable[..., Any], count: int = 1, kind: str = "jit") -> Callable[..., Any]:
+    """Takes a cotangent and the function's arguments. Gives the result, and the gradients of the first ``count``."""
+
+    def in_jax(cotangent: Any, *arguments: Any) -> Any:
+        result, pull_back = jax.vjp(lambda *moving: function(*moving, *arguments[count:]), *arguments[:count])
+        return result, *pull_back(cotangent.astype(result.dtype))
+
+    def in_torch(cotangent: Any, *arguments: Any) -> Any:
+        moving = [x.detach().requires_grad_() for x in arguments[:count]]
+        result = function(*moving, *arguments[count:])
+        return result, *installed("torch").autograd.grad(result, moving, cotangent)
+
+    return in_jax if kind == "jit" else in_torch
+
+
 def to_float64(x: Any) -> np.ndarray:
     return x.detach().double().cpu().numpy() if hasattr(x, "detach") else np.asarray(x).astype(np.float64)
 

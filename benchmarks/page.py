@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-_OURS = "apitensor"  # Every variant of ours starts with it.
+OURS = "apitensor"  # Every variant of ours starts with it.
 
 
 class Comparison(NamedTuple):
@@ -25,13 +25,13 @@ class Comparison(NamedTuple):
 def compare(rows: list[dict[str, Any]]) -> Iterator[Comparison]:
     for (family, case), group in itertools.groupby(rows, operator.itemgetter("family", "case")):
         contenders = list(group)
-        peers = [row for row in contenders if row["right"] and not row["contender"].startswith(_OURS)]
+        peers = [row for row in contenders if row["right"] and not row["contender"].startswith(OURS)]
         fastest = min(peers, key=operator.itemgetter("seconds"), default=None)
         for row in contenders:
-            if row["contender"].startswith(_OURS):
+            if row["contender"].startswith(OURS):
                 if not row["right"]:
                     raise ValueError(f"{family}: {case}: the result of {row['contender']} was wrong")
-                variant = row["contender"].removeprefix(_OURS).strip(", ")
+                variant = row["contender"].removeprefix(OURS).strip(", ")
                 yield Comparison(family, f"{case}: {variant}" if variant else case, row, fastest)
 
 
@@ -64,7 +64,7 @@ def draw(comparisons: list[Comparison], title: str, path: Path) -> None:
     axes.xaxis.set_major_formatter("{x:g}×")
     axes.tick_params(axis="y", labelsize=8)
     axes.axvline(1, color="black", linewidth=0.8)
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": _OURS}):
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": OURS}):
         figure.savefig(path, metadata={"Date": None})
 
 

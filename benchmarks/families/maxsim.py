@@ -14,7 +14,16 @@ import numpy as np
 
 from apitensor import ragged
 from benchmarks import retrieval, workloads
-from benchmarks.harness import Case, Contender, installed, relative_error, to_float64, to_torch, torch_on_this_device
+from benchmarks.harness import (
+    Case,
+    Contender,
+    and_gradient,
+    installed,
+    relative_error,
+    to_float64,
+    to_torch,
+    torch_on_this_device,
+)
 from benchmarks.timing import ON_GPU
 
 _DTYPE = jnp.dtype("bfloat16" if ON_GPU else "float32")
@@ -91,17 +100,6 @@ def _padded(queries: jax.Array, documents: jax.Array, lengths: jax.Array) -> jax
     return jnp.where(real[:, :, None, None], products, -jnp.inf).max(1).sum(2).T
 
 
-def _jax_gradient(score: Callable[..., Any], cotangent: Any, queries: Any, documents: Any, *rest: Any) -> Any:
-    scores, pull_back = jax.vjp(lambda *sides: score(*sides, *rest), queries, documents)
-    return scores, *pull_back(cotangent)
-
-
-def _torch_gradient(score: Callable[..., Any], cotangent: Any, queries: Any, documents: Any, *rest: Any) -> Any:
-    sides = [side.detach().requires_grad_() for side in (queries, documents)]
-    scores = score(*sides, *rest)
-    return scores, *installed("torch").autograd.grad(scores, sides, cotangent)
-
-
 def _scorers(batch: _Batch, with_gradient: bool, peers: bool) -> Iterator[tuple[str, str, Callable[..., Any], Any]]:
     packed = (batch.queries.values, batch.documents.values, batch.queries.offsets, batch.documents.offsets)
     yield "apitensor", "jit", _ours, packed
@@ -130,7 +128,7 @@ def _contenders(name: str, awkward: bool, with_gradient: bool) -> Iterator[Conte
     batch = _batch(name, awkward)
     for label, kind, function, arguments in _scorers(batch, with_gradient, peers=not awkward):
         if with_gradient:
-            function = functools.partial(_jax_gradient if kind == "jit" else _torch_gradient, function)
+            function = and_gradient(function, 2, kind)
             arguments = (batch.cotangent, *arguments)
         error = batch.gradient_error if with_gradient else batch.score_error
         yield Contender(label, function, arguments if kind == "jit" else to_torch(arguments), error, kind=kind)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 from apitensor import nn, slices
 from benchmarks.families.slices import random
-from benchmarks.harness import Case, Contender
+from benchmarks.harness import Case, Contender, and_gradient
 from benchmarks.timing import ON_GPU
 
 _SHAPE, _DTYPE = ((8192, 8192), "bfloat16") if ON_GPU else ((1024, 1024), "float32")
@@ -51,11 +51,6 @@ PROGRAMS: dict[str, tuple[str, Callable[..., jax.Array]]] = {
 }
 
 
-def _with_gradient(program: Callable[..., jax.Array], cotangent: jax.Array, *operands: jax.Array) -> Any:
-    result, pull_back = jax.vjp(program, *operands)
-    return result, *pull_back(cotangent.astype(result.dtype))
-
-
 @jax.jit
 def _distance(actual: jax.Array, expected: jax.Array) -> jax.Array:
     return jnp.linalg.vector_norm(actual - expected) / jnp.linalg.vector_norm(expected)
@@ -67,7 +62,7 @@ def _contenders(name: str, with_gradient: bool) -> Iterator[Contender]:
     ours, plain = (functools.partial(program, library) for library in (_OURS, _PLAIN))
     if with_gradient:
         arguments.insert(0, random(jax.eval_shape(plain, *arguments).shape, _DTYPE, len(kinds)))
-        ours, plain = (functools.partial(_with_gradient, function) for function in (ours, plain))
+        ours, plain = (and_gradient(function, len(kinds)) for function in (ours, plain))
     in_float32 = jax.jit(lambda *arguments: plain(*(x.astype(jnp.float32) for x in arguments)))
 
     def error(results: Any) -> float:

@@ -5,7 +5,7 @@ id or the source of each row; apitensor's offsets are traced. Each column is com
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -15,7 +15,16 @@ import numpy as np
 from apitensor.ragged import Ragged
 from benchmarks import workloads
 from benchmarks.families.slices import random
-from benchmarks.harness import Case, Contender, installed, relative_error, to_float64, to_torch, torch_on_this_device
+from benchmarks.harness import (
+    Case,
+    Contender,
+    and_gradient,
+    installed,
+    relative_error,
+    to_float64,
+    to_torch,
+    torch_on_this_device,
+)
 from benchmarks.timing import ON_GPU
 
 OPERATIONS = ("sum", "mean", "max", "softmax", "take")
@@ -123,17 +132,6 @@ def _jagged(operation: str, longest: int, values: Any, offsets: Any) -> Any:
     return x.softmax(1).values() if operation == "softmax" else getattr(x, operation.replace("max", "amax"))(1)
 
 
-def _in_jax(function: Callable[..., Any], cotangent: Any, values: Any, *rest: Any) -> Any:
-    result, pull_back = jax.vjp(lambda values: function(values, *rest), values)
-    return result, *pull_back(cotangent)
-
-
-def _in_torch(function: Callable[..., Any], cotangent: Any, values: Any, *rest: Any) -> Any:
-    values = values.detach().requires_grad_()
-    result = function(values, *rest)
-    return result, *installed("torch").autograd.grad(result, values, cotangent)
-
-
 def _methods(batch: Batch, operation: str, with_gradient: bool) -> Iterator[tuple[Any, ...]]:
     """A name, a kind, a function, its arguments, and a cotangent."""
     values, cotangent, longest = batch.values, batch.cotangent_of(operation), int(batch.lengths.max())
@@ -170,7 +168,7 @@ def _contenders(name: str, operation: str, with_gradient: bool) -> Iterator[Cont
     batch = batch_of(name)
     for label, kind, function, arguments, cotangent in _methods(batch, operation, with_gradient):
         if with_gradient:
-            function = functools.partial(_in_jax if kind == "jit" else _in_torch, function)
+            function = and_gradient(function, kind=kind)
             arguments = (cotangent, *arguments)
         error = functools.partial(batch.error, operation)
         yield Contender(label, function, arguments if kind == "jit" else to_torch(arguments), error, kind=kind)
