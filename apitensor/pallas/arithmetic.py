@@ -25,7 +25,9 @@ def power_of_two_from(count: int) -> int:
 
 def quotient(count: Any, size: Index) -> Any:
     if not isinstance(size, int):
-        return lax.div(count + 0 * size, size + 0 * count)
+        count, size = count + 0 * size, size + 0 * count
+        unsigned = np.dtype(f"uint{8 * count.dtype.itemsize}")
+        return lax.div(count.astype(unsigned), size.astype(unsigned)).astype(count.dtype)
     if isinstance(count, int):
         return count // size
     if size == power_of_two_from(size):

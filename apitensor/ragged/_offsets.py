@@ -19,6 +19,7 @@ from apitensor._primitive.report import report_unless
 from apitensor.pallas.ragged.pairs import MOST_ENTRIES, PairShape
 
 Integers = np.ndarray | jax.Array  # NumPy when concrete, int32 when traced
+_MOST_COMPARED = 10_000  # ids, each with all the others. A GPU takes longer to sort so few.
 
 
 def as_integers(function: str, argument: str, value: Any) -> Integers:
@@ -135,6 +136,17 @@ def report_offsets(function: str, argument: str, offsets: jax.Array, capacity: i
 def running_total(counts: jax.Array) -> jax.Array:
     """Offsets from lengths."""
     return jnp.concatenate([jnp.zeros(1, jnp.int32), jnp.cumsum(counts, dtype=jnp.int32)])
+
+
+def grouped(ids: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    """The places that hold 0, then those that hold 1, and so on below ``count``, with the offsets of these groups."""
+    ids = jnp.where(ids < 0, count, ids)
+    offsets = running_total(jnp.zeros(count, jnp.int32).at[ids].add(1, mode="drop"))
+    if len(ids) > _MOST_COMPARED:
+        return jnp.argsort(ids, stable=True).astype(jnp.int32), offsets
+    places = lax.iota(jnp.int32, len(ids))
+    earlier = ((ids[:, None] == ids[None]) & (places[:, None] > places[None])).sum(1, dtype=jnp.int32)
+    return jnp.zeros_like(places).at[offsets.at[ids].get(mode="clip") + earlier].set(places, mode="drop"), offsets
 
 
 def offsets_of_lengths(function: str, lengths: jax.Array, longest: int, capacity: int) -> tuple[jax.Array, jax.Array]:

@@ -119,7 +119,8 @@ def test_a_window_at_any_alignment_is_read_transposed_and_written(dtype):
             0, 40, lambda i, _: flat.store(i * 128 + lanes(), value=0, mask=i * 128 + lanes() < 5003), None
         )
         synchronise()
-        outbox.store_window(flat, window, patches.read(slot, x, window))
+        writer = outbox.open(flat, window.start_of, window.rows, jnp.minimum(window.columns, 64))
+        writer.write(0, patches.read(slot, x, window))
 
     scratch = Patches.of(x, slots=2, rows=64, columns=64), Outbox.of(x)
     run = jax.jit(

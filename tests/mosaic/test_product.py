@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from apitensor.pallas.mosaic.launch import launch
-from apitensor.pallas.mosaic.product import product
+from apitensor.pallas.mosaic.memory import synchronise
+from apitensor.pallas.mosaic.product import product, sum_dtype
 from apitensor.pallas.mosaic.registers import column_numbers, row_numbers
 from apitensor.pallas.mosaic.tiles import Ring, Tiles
 
@@ -29,12 +30,12 @@ def multiply(a, b, left, right, precision):
             {"tile": x[slot], "transposed": x[slot].T}.get(form) for x, form in zip(scratch, (left, right), strict=True)
         ]
         factors = scratch[0][slot].read() if left == "fragment" else forms[0], forms[1]
-        total = product(*factors, product(*factors, precision=precision), precision=precision)
+        total = product(*factors, product(*factors, precision=precision), precision=precision, meanwhile=synchronise)
         out.store(row_numbers(out.shape), column_numbers(out.shape), value=total)
 
     stored = [x.T if form == "transposed" else x for x, form in ((a, left), (b, right))]
     scratch = [Tiles.of(x, slots=2, rows=len(x), width=x.shape[1], may_overrun=True) for x in stored]
-    result = jax.ShapeDtypeStruct((len(a), b.shape[1]), jnp.float32)
+    result = jax.ShapeDtypeStruct((len(a), b.shape[1]), sum_dtype(a.dtype))
     return jax.jit(lambda *arrays: launch("test", kernel, arrays, result, blocks=1, scratch=scratch))(*stored)
 
 
@@ -52,3 +53,9 @@ def test_the_product_is_numpys(dtype, precision, left, right):
     if (dtype, left, right) == ("float32", "fragment", "transposed"):
         a = a.reshape(128, -1, 4, 2).swapaxes(2, 3).reshape(a.shape)  # Of every 8 columns, the even ones come first.
     np.testing.assert_array_equal(result, 2 * a @ b)
+
+
+def test_pairs_of_bytes_are_multiplied_as_integers():
+    a, b = (np.random.default_rng(0).integers(-128, 128, (rows, 96), np.int8) for rows in (128, 64))
+    result = multiply(a.view(np.int16), b.view(np.int16).T, "fragment", "transposed", None)
+    np.testing.assert_array_equal(result, 2 * a.astype(int) @ b.T)

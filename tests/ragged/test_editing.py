@@ -12,6 +12,7 @@ from jax.experimental import checkify
 import apitensor as xp
 from apitensor import ragged
 from apitensor.ragged import Ragged
+from apitensor.ragged._offsets import grouped
 from tests.ragged.test_segments import SHORT, WITH_LONG, batch
 from tests.support import assert_close
 
@@ -50,6 +51,14 @@ def test_segment_ids_and_positions():
 def test_indexing(index, ids):
     r, sequences = sample()
     assert_holds(r[index], [sequences[i] for i in ids])
+
+
+@pytest.mark.parametrize("count", [300, 12_000])
+def test_few_ids_and_many_are_grouped_as_by_a_stable_sort(count):
+    ids = np.random.default_rng(0).integers(-1, 60, count, np.int32)
+    places, offsets = jax.jit(grouped, static_argnums=1)(ids, 50)
+    expected = [np.flatnonzero(ids == i).tolist() for i in range(50)]
+    assert [x.tolist() for x in np.split(np.asarray(places), offsets[1:])[:-1]] == expected
 
 
 def test_nothing_can_be_selected():

@@ -92,4 +92,4 @@ def test_no_integer_is_taken_for_unsigned(monkeypatch):
         )
 
     monkeypatch.setattr(FragmentedArray, "select", select)
-    assert len(set(main_kernels(lower_for_cuda(jax.grad(loss, (0, 1, 2)), *operands("bfloat16", 64, 36))))) == 11
+    assert len(set(main_kernels(lower_for_cuda(jax.grad(loss, (0, 1, 2)), *operands("bfloat16", 64, 36))))) == 12

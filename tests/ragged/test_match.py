@@ -12,6 +12,8 @@ from apitensor import ragged
 from tests.ragged.reference import TOLERANCE, flat, gradients, match, matrices, random_batch
 from tests.support import assert_close, rounded
 
+gpu = functools.partial(pytest.param, marks=pytest.mark.gpu)
+
 
 @functools.partial(jax.jit, static_argnames=("activation", "precision"))
 def values_and_gradients(x, w, y, x_offsets, y_offsets, cotangent, activation=None, precision="highest"):
@@ -87,11 +89,20 @@ def test_so_many_pairs_that_a_block_takes_three_rounds_to_find_its_own(path):
     check_against_numpy(random_batch(0, *lengths, dtype="float16"), "float16")
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("x_lengths", [[9, 3], [90, 70]])
-def test_float32_is_tf32_by_default(path, x_lengths):
+@pytest.mark.parametrize(
+    ("x_lengths", "hx", "hy"),
+    [([90, 70], 48, 112), gpu([9, 3], 128, 128), gpu([90, 70], 128, 128), gpu([64, 1], 96, 16)],
+)
+def test_float32_is_tf32_by_default(path, x_lengths, hx, hy):
     # TF32 keeps 10 bits, and the matrix units truncate to it, twice along each result.
-    check_against_numpy(random_batch(0, x_lengths, [64, 77], hx=128, hy=128), precision=None, tolerance=2**-8)
+    check_against_numpy(random_batch(0, x_lengths, [64, 77], hx=hx, hy=hy), precision=None, tolerance=2**-8)
+
+
+@pytest.mark.parametrize(("pairs", "longest"), [(30, 40), gpu(3000, 40), gpu(1500, 150)])
+def test_blocks_go_on_from_tiles_of_any_length_to_the_next(path, pairs, longest):
+    rng = np.random.default_rng(0)
+    lengths = rng.choice([0, 1, 5, longest], pairs), rng.choice([0, 1, 64, 70, 300], pairs)
+    check_against_numpy(random_batch(0, *lengths, hx=64, channels=2, hy=64, dtype="bfloat16"), "bfloat16")
 
 
 @pytest.mark.gpu

@@ -68,8 +68,14 @@ def test_runs_of_many_documents_that_end_anywhere_in_a_tile(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_thousands_of_documents(path):
-    check_against_numpy(0, [20, 300], np.random.default_rng(0).integers(0, 40, 9001), 64, "bfloat16", paired=False)
+@pytest.mark.parametrize("width", [64, 200, 384])
+def test_thousands_of_documents(path, width):
+    check_against_numpy(0, [20, 300], np.random.default_rng(0).integers(0, 40, 9001), width, "bfloat16", paired=False)
+
+
+def test_a_nan_token_leaves_the_gradient_of_spare_rows_zero(path):
+    queries = Ragged(jnp.array([[jnp.nan, 1]]), [0, 1])
+    assert jax.grad(lambda rows: maxsim(queries, Ragged(rows, [0, 2])).sum())(jnp.ones((3, 2)))[2].tolist() == [0, 0]
 
 
 @pytest.mark.gpu

@@ -12,7 +12,7 @@ import apitensor as xp
 from apitensor.ragged import Quantized, Ragged, maxsim, maxsim_topk, quantize
 from apitensor.ragged._maxsim import best
 from tests.ragged.reference import TOLERANCE, numpy_best, numpy_maxsim, random_rows
-from tests.support import assert_close
+from tests.support import KERNEL_PATH, assert_close
 
 gpu = functools.partial(pytest.param, marks=pytest.mark.gpu)
 QUERY_LENGTHS, DOCUMENT_LENGTHS = [5, 0, 33, 1], [17, 0, 1, 16, 150, 15, 0, 32, 2, 70, 33]
@@ -66,6 +66,7 @@ def check_against_numpy(dtype, kind, width, named, precision, query_lengths, doc
     [
         ("bfloat16", "bfloat16", 144, 6, None),
         ("float32", 4, 100, 0, "highest"),
+        ("bfloat16", 1, 40, 0, None),
         gpu(("float32", "bfloat16", 7, 0, "highest")),
         gpu(("float32", 8, 150, 0, None)),
         gpu(("float16", 1, 40, 9, None)),
@@ -81,6 +82,8 @@ def check_against_numpy(dtype, kind, width, named, precision, query_lengths, doc
         gpu(("float16", 4, 300, 0, None)),
         gpu(("float32", 4, 64, 7, "highest")),
         gpu(("bfloat16", 1, 384, 0, None)),
+        gpu(("bfloat16", 8, 1100, 0, None)),
+        gpu(("bfloat16", 8, 72, 3, "highest")),
     ],
     ids=str,
 )
@@ -96,6 +99,22 @@ def test_thousands_of_documents(path, kind, named, query_lengths):
     lengths = [4096, *np.random.default_rng(0).integers(0, 40, 9000)]
     *sides, candidates, scores = check_against_numpy("bfloat16", kind, 128, named, None, query_lengths, lengths, 1)
     assert_close(maxsim(*sides, candidates=candidates), scores, TOLERANCE["float32"])
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("bits", [8, 4, 1])
+def test_queries_of_any_size_agree_with_numpy_to_15_bits_on_codes(bits):
+    rng, offsets = np.random.default_rng(0), np.arange(7)
+    *rows, documents = exact_rows(rng, [17, 1, 40], 72, bits)
+    tokens = rng.standard_normal((6, 72)).astype("float32") * np.float32([1, 1e-25, 1e25, 0, 1, 1])[:, None]
+    expected = numpy_maxsim(tokens.astype(float), offsets, *rows, np.ones((6, 3)))[0]
+    tokens[4, 5], tokens[5, 0] = np.nan, np.inf
+    with xp.implementation(KERNEL_PATH):
+        scores = np.asarray(maxsim(Ragged(tokens, offsets), documents))
+    # Each element of a token is rounded by at most 2⁻¹⁴ of the largest.
+    bounds = 2**-14 * np.abs(tokens[:4]).max(1, keepdims=True) * np.nanmax(np.abs(rows[0]).sum(1))
+    assert (np.abs(scores[:4] - expected[:4]) <= bounds).all()
+    assert np.isnan(scores[4:]).all()
 
 
 @pytest.mark.parametrize(("dtype", "kind"), [("float32", "float16"), ("float32", 4)])

@@ -85,6 +85,8 @@ WITH_LONG = [*SHORT, 333, *SHORT * 12, 130]  # Some sequences hold whole chunks.
         ("min", SHORT, (), "float16"),
         ("softmax", WITH_LONG, (33,), "float32"),
         ("log_softmax", [40, 0, 77], (8,), "bfloat16"),
+        ("softmax", [500, 0, 41, 130], (72,), "float16"),  # A block's first rows stay in shared memory.
+        ("max", [1500, 0, 41], (72,), "float32"),
     ],
 )
 def test_values_and_gradients(path, name, lengths, row, dtype):

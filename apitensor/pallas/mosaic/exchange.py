@@ -12,7 +12,7 @@ from apitensor.pallas.mosaic.assembly import THREADS, Shape, assemble
 from apitensor.pallas.mosaic.cards import interpreting
 from apitensor.pallas.mosaic.maths import convert, on_each
 from apitensor.pallas.mosaic.memory import Buffer, Shared, synchronise
-from apitensor.pallas.mosaic.registers import WARP, full, lanes, split, where
+from apitensor.pallas.mosaic.registers import WARP, lanes, split, where
 
 _WARPS = THREADS // WARP
 _MOST_VALUES = 4
@@ -54,20 +54,29 @@ def across_neighbours(operation: Callable[..., jax.Array], values: jax.Array, th
 sum_of_neighbours = functools.partial(across_neighbours, lax.add)
 
 
-def sum_of_rows(values: jax.Array, across: int, scratch: Buffer) -> jax.Array:
-    """For one step of lanes that lie in rows of ``across`` threads: the sum of the rows, in each of them.
+def of_rows(
+    operation: Callable[..., jax.Array], values: jax.Array, across: int, rows: int, scratch: Buffer
+) -> jax.Array:
+    """For one step of lanes that lie in rows of ``across`` threads: each ``rows`` rows reduced, in all of them.
 
     ``scratch`` has a row for each thread's vector.
     """
-    length, first = values.shape[2], lanes() & (across - 1)
-    synchronise()  # Some threads may still be reading the last sum.
-    scratch.store(lanes(), 0, value=values, length=length)
+    length, dtype = values.shape[2], values.dtype
+    values = convert(values, jnp.float32) if length * dtype.itemsize < 4 else values
+    distances = [across << bit for bit in range(rows.bit_length() - 1)]
+    for distance in (x for x in distances if x < WARP):
+        values = on_each(operation, values, from_thread(values, "bfly", distance))
+    values, first = convert(values, dtype), max(across, WARP)
+    if across * rows <= first:
+        return values
+    own = lanes() & ~(first - across)  # The threads of a warp that hold the same share a place.
+    synchronise()  # Some threads may still be reading the last result.
+    scratch.store(own, 0, value=values, mask=own == lanes(), length=length)
     synchronise()
-
-    def add(row: jax.Array, total: jax.Array) -> jax.Array:
-        return on_each(lax.add, total, scratch.load(first + row * across, 0, length=length))
-
-    return lax.fori_loop(jnp.int32(0), jnp.int32(THREADS // across), add, full(values.shape, 0, values.dtype))
+    parts = [values, *(scratch.load(own ^ other, 0, length=length) for other in range(first, across * rows, first))]
+    while len(parts) > 1:  # In pairs, so that every thread gets the same bits.
+        parts = [on_each(operation, *pair) for pair in zip(parts[::2], parts[1::2], strict=True)]
+    return parts[0]
 
 
 def largest(counts: jax.Array) -> jax.Array:

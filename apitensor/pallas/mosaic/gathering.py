@@ -1,7 +1,10 @@
 """Products whose left side goes from global memory straight into registers: rows from anywhere, of floats or codes.
 
 Each thread loads whole vectors of its rows of a fragment, which leaves a row's features out of order. A sum does not
-mind that, so the right side is put into shared memory in the same order.
+mind that, so the right side is put in the same order.
+
+Codes can be multiplied as bytes, which takes half the instructions and next to no decoding. Each row of the right side
+then becomes integers of 15 bits, as a row of high bytes and a row of low ones.
 """
 
 import dataclasses
@@ -14,21 +17,23 @@ import numpy as np
 from jax import lax
 
 from apitensor.pallas.arithmetic import Index, ceil_div, div_rem, round_up
-from apitensor.pallas.codes import WORD_BITS
-from apitensor.pallas.mosaic.assembly import THREADS, Shape
-from apitensor.pallas.mosaic.decoding import decode, decoded_place
+from apitensor.pallas.codes import WORD_BITS, code_at
+from apitensor.pallas.mosaic.assembly import THREADS, Shape, held
 from apitensor.pallas.mosaic.maths import convert
-from apitensor.pallas.mosaic.memory import Buffer, await_copies, synchronise
-from apitensor.pallas.mosaic.product import paired_column, product
+from apitensor.pallas.mosaic.memory import Buffer, await_copies, end_copies, synchronise
+from apitensor.pallas.mosaic.product import BYTE_PAIRS, paired_column, product, sum_dtype
 from apitensor.pallas.mosaic.registers import (
     STRIP,
     VECTOR_BYTES,
     WARP,
     full,
+    in_halves,
     lanes_over,
+    places_in_vectors,
     rearranged,
     steps_and_threads,
     where,
+    widened,
 )
 from apitensor.pallas.mosaic.tiles import DEPTH, Tiles, repeat
 
@@ -36,6 +41,9 @@ _IN_A_ROW = 4  # threads that share a row of a fragment
 _ROWS_AT_ONCE = WARP // _IN_A_ROW
 _DEEPEST_PIECE, _DEEPEST_PIECE_BYTES = 128, 256
 _KEPT_AT_ONCE = 32  # rows
+_WHOLE_BITS = 14  # and a sign
+_LEAST_EXPONENT = -100
+_DEEPEST_IN_INT32 = 1024  # features, whose high and low sums can be joined without overflow
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +60,11 @@ class Gathering:
         return WORD_BITS // self.bits if self.bits else 1
 
     @property
+    def planes(self) -> int:
+        """The rows that each row of the right side becomes; and the features in each of their elements."""
+        return 2 if self.dtype == BYTE_PAIRS else 1
+
+    @property
     def _length(self) -> int:
         """Of a vector, in elements of the source."""
         longest = min(VECTOR_BYTES // self.source.dtype.itemsize, _DEEPEST_PIECE // (_IN_A_ROW * self._per_element))
@@ -66,7 +79,7 @@ class Gathering:
         """The features in one piece of the summed axis."""
         deepest = min(_DEEPEST_PIECE, _DEEPEST_PIECE_BYTES * self._per_element // self.source.dtype.itemsize)
         even = ceil_div(self._features, ceil_div(self._features, deepest))
-        return round_up(even, max(DEPTH, _IN_A_ROW * self._length * self._per_element))
+        return round_up(even, max(DEPTH * self.planes, _IN_A_ROW * self._length * self._per_element))
 
     @property
     def pieces(self) -> int:
@@ -74,7 +87,25 @@ class Gathering:
 
     def scratch(self, rows: int) -> Tiles:
         """For `keep`."""
-        return Tiles.of(Shape((rows, self.depth), self.dtype), slots=self.pieces, rows=rows, width=self.depth)
+        shape = rows * self.planes, self.depth // self.planes
+        return Tiles.of(Shape(shape, self.dtype), slots=self.pieces, rows=shape[0], width=shape[1])
+
+    def in_bytes(self, right: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Before the launch: the right side for `keep`, and the factor for each row's products."""
+        count, bits, right = len(right), self.bits or 8, right.astype(jnp.float32)
+        largest = jnp.abs(right).max(1, initial=0)
+        # With a power of two, 16-bit floats stay exact unless they are much smaller than the largest.
+        exponent = jnp.maximum(jnp.frexp(largest)[1], _LEAST_EXPONENT)
+        steps = lax.bitcast_convert_type((exponent + (127 - _WHOLE_BITS)) << 23, jnp.float32)
+        whole = jnp.pad(
+            jnp.round(right / steps[:, None]).astype(jnp.int32),
+            ((0, 0), (0, self.pieces * self.depth - right.shape[1])),
+        )
+        # By vector, thread, word of the vector, byte and code of the byte; see `_as_bytes`.
+        whole = whole.reshape(count, -1, _IN_A_ROW, self._length, 4, 8 // bits).transpose(0, 1, 3, 5, 2, 4)
+        planes = jnp.stack([(whole + 128) >> 8, whole], axis=1).astype(jnp.int8).reshape(2 * count, -1, 2)
+        factors = jnp.where(jnp.isfinite(largest), steps / min(64, 256 >> bits), jnp.nan)
+        return lax.bitcast_convert_type(planes, BYTE_PAIRS), factors
 
     def keep(self, tiles: Tiles, right: Buffer, first: Index, count: Index) -> None:
         """Fill the tiles with ``count`` rows of ``right``, and then zeros."""
@@ -88,15 +119,23 @@ class Gathering:
 
         groups = tiles.rows // _KEPT_AT_ONCE
         synchronise()  # The last products may still be reading.
-        repeat(self.pieces * groups, fill)
+        if self.dtype == BYTE_PAIRS:
+            repeat(self.pieces, lambda piece: tiles.fetch(piece, right, 2 * first, 2 * count, piece))
+            end_copies()
+        else:
+            repeat(self.pieces * groups, fill)
         await_copies(0)
 
     def _feature(self, column: jax.Array) -> jax.Array:
-        """Of a piece, the one that lands in this column of the fragment."""
+        """Of a piece of floats, the one that lands in this column of the fragment."""
         size = self._length * self._per_element
-        vector, position = div_rem((column >> 3) * 2 + (column & 1), size)
-        place = decoded_place(position, self.bits) if self.bits else position
+        vector, place = div_rem((column >> 3) * 2 + (column & 1), size)
         return (vector * _IN_A_ROW + (column >> 1 & 3)) * size + place
+
+    def own_columns(self, places: jax.Array) -> jax.Array:
+        """For lanes of places in the vectors that `multiply` gives: the rows of the right side."""
+        thread = steps_and_threads(len(places))[1] & 3
+        return places * _IN_A_ROW + thread if self.planes > 1 else (places >> 1) * STRIP + thread * 2 + (places & 1)
 
     def own_rows(self) -> jax.Array:
         """Lanes of the rows that a thread takes, among those of its warp."""
@@ -113,18 +152,30 @@ class Gathering:
         mask = None if self.pieces * span == self.source.shape[1] else column < self.source.shape[1]
         return source.load(rows, column, mask=mask, length=self._length)
 
+    def _as_bytes(self, words: jax.Array, bits: int) -> jax.Array:
+        """Each word as one for each code of its bytes, which moves to their top. A sign alone stands for 64."""
+        if bits == 8:
+            return words
+        words, ones = widened(words, 8 // bits), 0x01010101
+        words <<= 8 - bits - (places_in_vectors(words.shape) & (8 // bits - 1)) * bits
+        return words & np.uint32(ones * (256 - (256 >> bits))).view(np.int32) | ones * 64 * (bits == 1)
+
     def _as_fragment(self, loaded: jax.Array) -> jax.Array:
-        if self.bits:
-            loaded = decode(loaded, self.bits, jnp.float16 if self.dtype == jnp.float16 else jnp.bfloat16)
-        order = np.arange(loaded.size // THREADS).reshape(-1, 2, self.depth // STRIP, 2).transpose(0, 2, 1, 3)
-        return rearranged(convert(loaded, self.dtype), (self.height * THREADS // WARP, self.depth), order)
+        if self.bits and self.dtype == BYTE_PAIRS:
+            loaded = in_halves(self._as_bytes(loaded, self.bits))
+        elif self.bits:
+            loaded = widened(loaded, self._per_element)
+            loaded = code_at(loaded, places_in_vectors(loaded.shape) & (self._per_element - 1), self.bits)
+        width = self.depth // self.planes
+        order = np.arange(held(loaded.shape)).reshape(-1, 2, width // STRIP, 2).transpose(0, 2, 1, 3)
+        return rearranged(convert(loaded, self.dtype), (self.height * THREADS // WARP, width), order)
 
     def multiply(
         self, source: Buffer, rows: jax.Array, loaded: jax.Array, next_rows: jax.Array, tiles: Tiles, precision: Any
     ) -> tuple[jax.Array, jax.Array]:
         """The products of ``rows`` with the kept ones, and the load that follows. ``loaded`` is their first piece.
 
-        The products are lanes with a step for each of a thread's rows, and its columns of a fragment in the vector.
+        The products are lanes with a step for each of a thread's rows, and its `own_columns` in the vector.
         """
 
         def add(piece: Any, state: tuple[Any, jax.Array]) -> tuple[jax.Array, jax.Array]:
@@ -140,7 +191,12 @@ class Gathering:
         if self.pieces == 1:
             total, loaded = add(0, (None, loaded))
         else:
-            zeros = full((self.height * THREADS // WARP, tiles.rows), 0, jnp.float32)
+            zeros = full((self.height * THREADS // WARP, tiles.rows), 0, sum_dtype(self.dtype))
             total, loaded = lax.fori_loop(0, self.pieces, add, (zeros, loaded))
         order = np.arange(total.size // THREADS).reshape(-1, tiles.rows // STRIP, 2, 2).transpose(0, 2, 1, 3)
-        return rearranged(total, (len(rows), THREADS, tiles.rows // _IN_A_ROW), order), loaded
+        shape = len(rows), THREADS, tiles.rows // (_IN_A_ROW * self.planes)
+        if self.planes == 1:
+            return rearranged(total, shape, order), loaded
+        dtype = jnp.int32 if self._features < _DEEPEST_IN_INT32 else jnp.float32
+        high, low = (convert(rearranged(total, shape, order[..., plane]), dtype) for plane in (0, 1))
+        return convert(high * 256 + low, jnp.float32), loaded

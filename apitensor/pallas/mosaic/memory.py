@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from apitensor.pallas.arithmetic import Index
+from apitensor.pallas.arithmetic import Index, all_of
 from apitensor.pallas.mosaic.assembly import Shape, assemble
 from apitensor.pallas.mosaic.cards import card, interpreting
 from apitensor.pallas.mosaic.registers import VECTOR_BYTES
@@ -83,7 +83,9 @@ class Buffer(abc.ABC):
         They are there after `end_copies` and `await_copies`.
         """
         if length * self.dtype.itemsize < 4:  # Nothing so short can be copied asynchronously.
-            self.store(at, value=source.load(*index, mask=count > 0, length=length), mask=mask, length=length)
+            self.store(
+                at, value=source.load(*index, mask=all_of(count > 0, mask), length=length), mask=mask, length=length
+            )
         else:
             self._copy(at, mask, source, index, count, length)
 
@@ -111,6 +113,11 @@ def _order(instructions: str) -> None:
         assemble(lambda: instructions)
 
 
+def keep_rolled() -> None:
+    """First in a loop: keep the assembler from unrolling it, which would take registers."""
+    _order('.pragma "nounroll";')
+
+
 def synchronise() -> None:
     """Wait until every thread of the block is here."""
     _order("bar.sync 0;")
@@ -130,3 +137,8 @@ def await_copies(later_groups: int) -> None:
     # wgmma reads shared memory by another route than the copies write it.
     _order(f"cp.async.wait_group {later_groups};" + " fence.proxy.async.shared::cta;" * card().is_hopper)
     synchronise()
+
+
+def await_own_copies() -> None:
+    """For copies that only the thread which started them will read."""
+    _order("cp.async.wait_all;")

@@ -9,16 +9,18 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import pallas as pl
 
-from apitensor.pallas.arithmetic import Index
+from apitensor.pallas.arithmetic import Index, div_rem
 from apitensor.pallas.mosaic.assembly import THREADS
 from apitensor.pallas.mosaic.memory import Buffer, Shared, synchronise_warp
 from apitensor.pallas.mosaic.registers import (
     FRAGMENT_ROWS,
     STRIP,
     VECTOR_BYTES,
+    WARP,
     column_numbers,
-    cut,
+    continued,
     lanes,
     lanes_over,
     lanes_over_own_rows,
@@ -26,6 +28,8 @@ from apitensor.pallas.mosaic.registers import (
     where,
 )
 from apitensor.pallas.mosaic.tiles import STRIP_BYTES, Rows, static
+
+_OUTSIDE = 2**31 - 2**10  # a column
 
 
 class Window(NamedTuple):
@@ -62,14 +66,15 @@ class Patches:
     def _row_start(self, slot: Index, row: jax.Array) -> jax.Array:
         return (slot * self.rows + row) * _pitch(self.columns, self.memory.dtype)
 
-    def fetch(self, slot: Index, source: Buffer, window: Window) -> None:
-        """Start to copy. What lies outside the window will be 0."""
-        length, columns = source.longest(), jnp.minimum(window.columns, self.columns)
+    def fetch(self, slot: Index, source: Buffer, window: Window, down: Index = 0, right: Index = 0) -> None:
+        """Start to copy, from a row and a column that are multiples of 8. What lies outside the window will be 0."""
+        length, distance = source.longest(), down * window.stride + right
+        rows, columns = window.rows - down, jnp.minimum(window.columns - right, self.columns)
 
         def copy(row: jax.Array, place: Any, mask: jax.Array | None = None) -> None:
-            start = window.start_of(row)
-            at = (start & -length) + place
-            count = where(row < window.rows, jnp.clip(start + columns - at, 0, length), 0)
+            column = place - (window.start_of(row) & (length - 1))
+            count = where(row < rows, jnp.clip(columns - column, 0, length), 0)
+            at = window.start_of(row) + column + distance
             self.memory.copy(self._row_start(slot, row) + place, source, at, count=count, length=length, mask=mask)
 
         row, vector = lanes_over(self.rows, self.columns // length)
@@ -81,10 +86,10 @@ class Patches:
     def read(self, slot: Index, source: Buffer, window: Window, *, transposed: bool = False) -> jax.Array:
         """What was fetched, as a fragment."""
         shape = (self.columns, self.rows) if transposed else (self.rows, self.columns)
-        row, column = (row_numbers(shape), column_numbers(shape))[:: -1 if transposed else 1]
+        row, column = (row_numbers((shape[0], STRIP)), column_numbers((shape[0], STRIP)))[:: -1 if transposed else 1]
         # The shifts repeat every eight rows, so those of one strip serve for all.
-        shifts = [window.start_of(row[:, :STRIP]) & (source.longest() - 1)] * (shape[1] // STRIP)
-        return self.memory.load(self._row_start(slot, row) + jnp.concatenate(shifts, axis=1) + column)
+        first = self._row_start(slot, row) + (window.start_of(row) & (source.longest() - 1)) + column
+        return self.memory.load(continued(first, shape[1], _pitch(self.columns, source.dtype) if transposed else 1))
 
 
 @jax.tree_util.register_dataclass
@@ -97,60 +102,103 @@ class Outbox:
     @classmethod
     def of(cls, result: Any) -> "Outbox":
         pitch = _pitch(STRIP_BYTES // result.dtype.itemsize, result.dtype)
-        return cls(Shared((FRAGMENT_ROWS, pitch), result.dtype))
+        return cls(Shared((FRAGMENT_ROWS * pitch,), result.dtype))
 
-    def store_window(self, out: Buffer, window: Window, fragment: jax.Array) -> None:
-        def locate(row: jax.Array, column: Any) -> tuple[jax.Array, ...]:
-            return (window.start_of(row) + column,)
-
-        self._store(out, locate, window.rows, window.columns, fragment, is_aligned=False)
+    def open(self, out: Buffer, start_of: Callable[[jax.Array], jax.Array], rows: Index, columns: Index) -> "Writer":
+        """For rows that start anywhere in a flat array."""
+        return Writer(self.memory, out, lambda row: (start_of(row),), rows, columns, is_aligned=out.longest() == 1)
 
     def store_rows(self, out: Buffer, rows: Rows, count: Index, piece: Index, fragment: jax.Array) -> None:
         """``count`` rows of a matrix, and of those a piece as wide as the fragment."""
-        first = piece * fragment.shape[1]
-
-        def locate(row: jax.Array, column: Any) -> tuple[jax.Array, ...]:
-            return rows(row) if callable(rows) else rows + row, first + column
-
-        is_aligned = out.longest(out.shape[1]) == out.longest()
-        self._store(out, locate, count, out.shape[1] - first, fragment, is_aligned)
-
-    def _store(
-        self, out: Buffer, locate: Callable[..., Any], rows: Index, columns: Any, fragment: jax.Array, is_aligned: bool
-    ) -> None:
-        width = min(fragment.shape[1], STRIP_BYTES // out.dtype.itemsize)
+        first, is_aligned = piece * fragment.shape[1], out.longest(out.shape[1]) == out.longest()
+        columns = (
+            fragment.shape[1]
+            if out.shape[1] % fragment.shape[1] == 0
+            else jnp.minimum(out.shape[1] - first, fragment.shape[1])
+        )
         for top in range(0, len(fragment), FRAGMENT_ROWS):
-            for index, part in enumerate(cut(fragment[top : top + FRAGMENT_ROWS], width)):
 
-                def moved(row: jax.Array, column: Any, top: int = top, left: int = index * width) -> Any:
-                    return locate(row + top, column + left)
+            def locate(row: jax.Array, top: int = top) -> tuple[Any, ...]:
+                return rows(row + top) if callable(rows) else rows + top + row, first
 
-                real = rows - top, jnp.clip(columns - index * width, 0, width)
-                self._store_part(out, moved, *real, part, is_aligned or out.longest() == 1)
+            writer = Writer(self.memory, out, locate, count - top, columns, is_aligned=is_aligned)
+            writer.write(0, fragment[top : top + FRAGMENT_ROWS])
 
-    def _store_part(
-        self, out: Buffer, locate: Callable[..., Any], rows: Index, columns: Any, part: Any, is_aligned: bool
+
+class _Places(NamedTuple):
+    """In lanes: a place in the outbox, and where that lies in the result for the first columns."""
+
+    place: jax.Array
+    leading: list[Any]
+    last: Any
+    column: Any  # of the window; past every end if the row is not in it
+
+
+class Writer:
+    """Stores 64 rows, from left to right. ``locate`` gives the index of a row's first element.
+
+    What overhangs a row's last aligned vector waits in the outbox for the next columns, so only a row's two ends go
+    element by element. All that depends on the rows alone is worked out once.
+    """
+
+    def __init__(
+        self, memory: Buffer, out: Buffer, locate: Callable[..., Any], rows: Index, columns: Index, *, is_aligned: bool
     ) -> None:
-        length = out.longest()
+        self._memory, self._out, self._columns, self._is_aligned = memory, out, columns, is_aligned
+        self._length, self._width = out.longest(), STRIP_BYTES // out.dtype.itemsize
+        self._pitch = len(memory) // FRAGMENT_ROWS
 
         def shift(row: jax.Array) -> Any:
-            *leading, last = locate(row, 0)
-            return 0 if is_aligned else (last + sum(x * (out.shape[1] % length) for x in leading)) & (length - 1)
+            *leading, last = locate(row)
+            return (
+                0
+                if is_aligned
+                else (last + sum(x * (out.shape[1] % self._length) for x in leading)) & (self._length - 1)
+            )
 
-        def move(row: jax.Array, column: jax.Array, mask: jax.Array, length: int) -> None:
-            mask &= row < rows
-            value = self.memory.load(row, shift(row) + column, length=length)
-            out.store(*locate(row, column), value=value, mask=mask, length=length)
+        def places(count: int, step: int) -> _Places:
+            row, place = lanes_over_own_rows(count)
+            (*leading, last), column = locate(row), place * step - shift(row)
+            return _Places(
+                row * self._pitch + place * step, leading, last + column, where(row < rows, column, _OUTSIDE)
+            )
 
-        row = row_numbers(part.shape)
-        self.memory.store(row, shift(row) + column_numbers(part.shape), value=part, length=2 if is_aligned else 1)
+        row, column = row_numbers((FRAGMENT_ROWS, STRIP)), column_numbers((FRAGMENT_ROWS, STRIP))
+        self._strip = row * self._pitch + shift(row) + column
+        self._vectors = places(self._width // self._length, self._length)
+        self._elements = None if is_aligned else places(self._length, 1)
+
+    def write(self, first: Index, fragment: jax.Array) -> None:
+        """The columns from ``first``."""
+        for left in range(0, fragment.shape[1], self._width):
+            self._write_part(first + left, fragment[:, left : left + self._width])
+
+    def _move(self, places: _Places, first: Index, further: Any, mask: jax.Array, length: int) -> None:
+        value = self._memory.load(places.place + further, length=length)
+        self._out.store(*places.leading, places.last + (first + further), value=value, mask=mask, length=length)
+
+    def _write_part(self, first: Index, part: jax.Array) -> None:
+        length, vectors, elements, remaining = self._length, self._vectors, self._elements, self._columns - first
+        self._memory.store(continued(self._strip, part.shape[1], 1), value=part, length=2 if self._is_aligned else 1)
         synchronise_warp()
-        row, vector = lanes_over_own_rows(part.shape[1] // length)
-        column = (-shift(row) & (length - 1)) + vector * length
-        move(row, column, column + length <= columns, length)
-        if not is_aligned:
-            row, lane = lanes_over_own_rows(2 * length)
-            head = -shift(row) & (length - 1)
-            column = where(lane < length, lane, head + ((columns - head) & -length) + lane - length)
-            move(row, column, (column < columns) & ((lane < length) == (column < head)), 1)
+        if elements is not None:
+            warp, lane = div_rem(lanes(), WARP)
+            start = (warp * 16 + (lane & 15)) * self._pitch
+            overhang = self._memory.load(start + self._width, length=length)
+        is_whole = vectors.column <= remaining - length
+        self._move(vectors, first, 0, is_whole if self._is_aligned else is_whole & (vectors.column >= -first), length)
+        if elements is not None:
+
+            def move_elements(further: Any) -> None:
+                column = elements.column + further
+                self._move(elements, first, further, (column >= -first) & (column < remaining), 1)
+
+            def move_tail() -> None:
+                shift = (elements.place - elements.column) & (length - 1)  # The pitch is a multiple of the length.
+                move_elements((shift + remaining) & -length)
+
+            pl.when(first == 0)(lambda: move_elements(0))
+            pl.when((remaining > 0) & (remaining <= self._width))(move_tail)
+            synchronise_warp()
+            self._memory.store(start, value=overhang, mask=lane < 16, length=length)
         synchronise_warp()

@@ -1,7 +1,7 @@
 """The product of two tiles, summed in float32: by wgmma on Hopper, by mma elsewhere, or exactly if asked."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -28,11 +28,14 @@ from apitensor.pallas.mosaic.registers import (
 )
 from apitensor.pallas.mosaic.tiles import STRIP_BYTES, Tile
 
-_TYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "tf32"}
+BYTE_PAIRS = jnp.dtype(jnp.int16)  # Each holds two int8 along the summed axis. Their products are summed in int32.
+
+_TYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "tf32", "int16": "s8"}
 _STEP_BYTES = 32  # of the summed axis, for one instruction
 _GROUP_BYTES = 8 * STRIP_BYTES
 # A descriptor gives the address, the distances to the next eight rows along either axis, and the swizzle.
 _DESCRIPTOR_LOW, _DESCRIPTOR_HIGH = _GROUP_BYTES >> 4 << 16, _GROUP_BYTES >> 4 | 1 << 30
+_WAIT = "wgmma.wait_group.sync.aligned 0;"
 
 
 def paired_column(row: Any, dtype: Any) -> Any:
@@ -43,22 +46,47 @@ def paired_column(row: Any, dtype: Any) -> Any:
     return (row & -STRIP) + (row & 3) * 2 + (row >> 2 & 1) if dtype == jnp.float32 else row
 
 
-def product(left: Any, right: Tile, total: jax.Array | None = None, *, precision: Any = None) -> jax.Array:
+def sum_dtype(dtype: Any) -> jnp.dtype:
+    return jnp.dtype(jnp.int32 if dtype == BYTE_PAIRS else jnp.float32)
+
+
+def _is_exact(dtype: Any, precision: Any) -> bool:
+    return dtype == jnp.float32 and lax.Precision.HIGHEST in (precision or ())
+
+
+def is_by_wgmma(dtype: Any, precision: Any) -> bool:
+    """For float32, only if the right side is transposed."""
+    return card().is_hopper and not _is_exact(dtype, precision)
+
+
+def product(
+    left: Any,
+    right: Tile,
+    total: jax.Array | None = None,
+    *,
+    precision: Any = None,
+    meanwhile: Callable[[], None] | None = None,
+) -> jax.Array:
     """``total + left @ right``, as a fragment. ``left`` is a `Tile`, or a fragment that is rounded to right's dtype.
 
-    A ``right`` that is not transposed has whole strips. For a fragment and one that is, see `paired_column`.
+    A ``right`` that is not transposed has whole strips. For a fragment and one that is, see `paired_column`. Hopper
+    runs ``meanwhile`` while it multiplies, and other cards before.
     """
     left = left if isinstance(left, Tile) else left.astype(right.dtype)
     is_single = right.dtype == jnp.float32
+    if is_by_wgmma(right.dtype, precision) and (right.is_transposed or not is_single) and not interpreting():
+        return _by_wgmma(left, right, total, meanwhile)
+    if meanwhile is not None:
+        meanwhile()
     if interpreting():
         if right.is_transposed and not isinstance(left, Tile):
             left = left[:, paired_column(np.arange(left.shape[1]), right.dtype)]
-        operands = (x.read() if isinstance(x, Tile) else x for x in (left, right))
-        result = jnp.matmul(*(x.astype(jnp.float32) for x in operands), precision="highest")
-    elif is_single and lax.Precision.HIGHEST in (precision or ()):
+        rows, columns, dtype = left.read() if isinstance(left, Tile) else left, right.T.read(), sum_dtype(right.dtype)
+        if right.dtype == BYTE_PAIRS:
+            rows, columns = (lax.collapse(lax.bitcast_convert_type(x, jnp.int8), 1) for x in (rows, columns))
+        result = jnp.matmul(rows.astype(dtype), columns.astype(dtype).T, precision="highest")
+    elif _is_exact(right.dtype, precision):
         result = _exactly(left, right)
-    elif card().is_hopper and (right.is_transposed or not is_single):  # wgmma transposes only 16-bit elements.
-        return _by_wgmma(left, right, total)
     else:
         must_read = isinstance(left, Tile) and (left.is_transposed or (is_single and not right.is_transposed))
         return _by_mma(left.read() if must_read else left, right, total)
@@ -106,17 +134,28 @@ def _factors(registers: Sequence[str], left: jax.Array, top: int, k: int) -> lis
     return [part[i] for i in ((0, 2, 1, 3) if left.dtype == jnp.float32 else range(4))]
 
 
+def _sum_type(kind: str) -> str:
+    return "s32" if kind == "s8" else "f32"
+
+
 def _starting_from(sums: Sequence[str], total: Sequence[str]) -> Iterator[str]:
     return (f"mov.b32 {to}, {value};" for to, value in zip(sums, total, strict=False))
 
 
-def _by_wgmma(left: Any, right: Tile, total: jax.Array | None) -> jax.Array:
+def _by_wgmma(left: Any, right: Tile, total: jax.Array | None, meanwhile: Callable[[], None] | None) -> jax.Array:
     (rows, depth), columns, kind = left.shape, right.shape[1], _TYPES[right.dtype.name]
     step, width = _STEP_BYTES // right.dtype.itemsize, columns if right.is_transposed else right.tiles.strip
     in_memory = isinstance(left, Tile)
+    if kind == "tf32" and not in_memory:
+        # TF32 drops these bits anyway. In the registers of an earlier product, the factors would serialise this one.
+        shape = Shape(left.shape, left.dtype)
+        (left,) = assemble(
+            lambda to, x: f"and.b32 {to[0]}, {x[0]}, -8192;", [left], [shape], times=held(left.shape), pure=True
+        )
     transposes = [left.is_transposed] if in_memory else []
-    options = "" if kind == "tf32" else "".join(f", {flag:d}" for flag in [*transposes, not right.is_transposed])
-    instruction = f"wgmma.mma_async.sync.aligned.m64n{width}k{step}.f32.{kind}.{kind}"
+    flags = "".join(f", {flag:d}" for flag in [*transposes, not right.is_transposed])
+    options = {"s8": "", "tf32": ", 1, 1"}.get(kind, f", 1, 1{flags}")
+    instruction = f"wgmma.mma_async.sync.aligned.m64n{width}k{step << (kind == 's8')}.{_sum_type(kind)}.{kind}.{kind}"
 
     def descriptor(tile: Tile) -> jax.Array:
         return (tile.tiles.memory.address(tile.position(0, 0)) >> 4 & 0x3FFF) + _DESCRIPTOR_LOW
@@ -134,11 +173,16 @@ def _by_wgmma(left: Any, right: Tile, total: jax.Array | None) -> jax.Array:
                 lines.append(describe("a", lefts, _offset(left, top, k)))
             factors = "a" if in_memory else braced(_factors(lefts, left, top, k))
             into = braced(_part(sums, (rows, columns), top, first, width))
-            lines.append(f"{instruction} {into}, {factors}, b, {bool(k or total):d}, 1, 1{options};")
-        return " ".join([*lines, "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"])
+            lines.append(f"{instruction} {into}, {factors}, b, {bool(k or total):d}{options};")
+        return " ".join([*lines, "wgmma.commit_group.sync.aligned;", *[_WAIT] * (meanwhile is None)])
 
     operands = [descriptor(left) if in_memory else left, descriptor(right), *([] if total is None else [total])]
-    return assemble(text, operands, [Shape((rows, columns), jnp.float32)])[0]
+    result = Shape((rows, columns), sum_dtype(right.dtype))
+    (sums,) = assemble(text, operands, [result])
+    if meanwhile is None:
+        return sums
+    meanwhile()
+    return assemble(lambda done, sums: " ".join([_WAIT, *_starting_from(done, sums)]), [sums], [result])[0]
 
 
 def _by_mma(left: Any, right: Tile, total: jax.Array | None) -> jax.Array:
@@ -150,7 +194,9 @@ def _by_mma(left: Any, right: Tile, total: jax.Array | None) -> jax.Array:
         isinstance(left, Tile),
     )
     tops, by_element = range(0, rows, FRAGMENT_ROWS), kind == "tf32" and not right.is_transposed
-    instruction = f"mma.sync.aligned.m16n8k{step}.row.col.f32.{kind}.{kind}.f32"
+    instruction = (
+        f"mma.sync.aligned.m16n8k{step << (kind == 's8')}.row.col.{_sum_type(kind)}.{kind}.{kind}.{_sum_type(kind)}"
+    )
 
     def at(tile: Tile, start: Sequence[str], row: int, column: int) -> tuple[str, str]:
         whole, within = divmod(_offset(tile, row, column), STRIP_BYTES)
@@ -195,4 +241,4 @@ def _by_mma(left: Any, right: Tile, total: jax.Array | None) -> jax.Array:
         left.tiles.memory.address(left.position(warp * 16 + (lane & 15), (lane >> 4) * vector)) if in_memory else left
     )
     operands = [first, *starts, *([] if total is None else [total])]
-    return assemble(text, operands, [Shape((rows, columns), jnp.float32)])[0]
+    return assemble(text, operands, [Shape((rows, columns), sum_dtype(right.dtype))])[0]

@@ -113,6 +113,12 @@ def column_numbers(shape: tuple[int, ...]) -> jax.Array:
     return _opaque(2 * (_thread() & 3)) + constants(offsets, shape)
 
 
+def continued(strip: jax.Array, columns: int, step: int) -> jax.Array:
+    """A fragment of positions that starts with this strip, and grows by ``step`` with each column."""
+    strip = _opaque(strip)
+    return jnp.concatenate([strip + first * step for first in range(0, columns, STRIP)], axis=1)
+
+
 def in_every_row(row: jax.Array, rows: int) -> jax.Array:
     fragment = lax.broadcast_in_dim(row, (rows, len(row)), (1,))
     return fragment if interpreting() else laid_out(fragment)
@@ -172,6 +178,11 @@ def _holdings(shape: tuple[int, ...]) -> np.ndarray:
     return positions.reshape(-1, 4, 2, 8, shape[1] // STRIP, 4, 2).transpose(1, 3, 5, 0, 4, 2, 6).reshape(THREADS, -1)
 
 
+def widened(values: jax.Array, times: int) -> jax.Array:
+    """Lanes in which each element of a vector comes that many times."""
+    return rearranged(values, (*values.shape[:2], values.shape[2] * times), np.arange(held(values.shape)).repeat(times))
+
+
 def rearranged(values: jax.Array, shape: tuple[int, ...], order: Any) -> jax.Array:
     """Lanes or a fragment of which each thread holds, as its i-th element, the ``order[i]``-th that it held.
 
@@ -188,3 +199,29 @@ def rearranged(values: jax.Array, shape: tuple[int, ...], order: Any) -> jax.Arr
         return [as_registers([scalars[i] for i in order], shape)]
 
     return inline(pick, [values], [Shape(shape, values.dtype)])[0]
+
+
+def by_column(fragment: jax.Array) -> jax.Array:
+    """As lanes, with a step for each of a thread's `own_columns`, and its `own_rows` in the vector."""
+    order = np.arange(held(fragment.shape)).reshape(-1, fragment.shape[1] // STRIP, 2, 2).transpose(1, 3, 0, 2)
+    return rearranged(fragment, (fragment.shape[1] // 4, THREADS, len(fragment) // WARP), order)
+
+
+def own_columns(count: int) -> jax.Array:
+    """Lanes of the columns that a thread holds of a fragment with ``count``."""
+    step, thread = steps_and_threads(count // 4)
+    return _opaque(2 * (thread & 3)) + ((step >> 1) * STRIP + (step & 1))
+
+
+def own_rows(numbers: jax.Array) -> jax.Array:
+    """For lanes that number a thread's rows of a fragment, from 0: those rows."""
+    thread = steps_and_threads(len(numbers))[1]
+    return (thread >> 5) * 16 + ((thread & (WARP - 1)) >> 2) + (numbers >> 1) * FRAGMENT_ROWS + (numbers & 1) * 8
+
+
+def in_halves(words: jax.Array) -> jax.Array:
+    """Lanes of int32 as twice as many int16, the low one first."""
+    result = Shape((*words.shape[:2], 2 * words.shape[2]), jnp.int16)
+    if interpreting():
+        return lax.bitcast_convert_type(words, result.dtype).reshape(result.shape)
+    return assemble(lambda to, x: f"mov.b32 {to[0]}, {x[0]};", [words], [result], times=held(words.shape), pure=True)[0]

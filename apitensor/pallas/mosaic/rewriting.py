@@ -37,7 +37,8 @@ def _convert(x: jax.Array, dtype: jnp.dtype) -> jax.Array:
     if not (_is_float(x) and jnp.issubdtype(dtype, jnp.integer)):
         return x.astype(dtype)
     too_large = x >= float(jnp.iinfo(dtype).max)
-    integers = lax.select(too_large | (x != x), _full(x, 0), x).astype(dtype)
+    fitting = lax.max(x, _full(x, jnp.iinfo(dtype).min))
+    integers = lax.select(too_large | (x != x), _full(x, 0), fitting).astype(dtype)
     return lax.select(too_large, _full(integers, jnp.iinfo(dtype).max), integers)
 
 
@@ -75,7 +76,7 @@ def _power(x: jax.Array, y: int) -> jax.Array:
 
 
 _UNCHANGING = ("broadcast_in_dim", "copy", "reduce_sum", "reshape", "stop_gradient")  # from one scalar to another
-_EXACT_IN_16_BITS = frozenset({"bitcast_convert_type", "convert_element_type", "select_n", *_UNCHANGING})
+_EXACT_IN_16_BITS = frozenset({"bitcast_convert_type", "convert_element_type", "max", "min", "select_n", *_UNCHANGING})
 REWRITTEN: dict[str, Callable[..., jax.Array]] = {
     "add_any": lax.add,
     "clamp": lambda low, x, high: lax.min(lax.max(x, low), high),

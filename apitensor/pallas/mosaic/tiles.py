@@ -15,19 +15,20 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from apitensor.pallas.arithmetic import Index, ceil_div, div_rem, round_up
 from apitensor.pallas.mosaic.assembly import constants
 from apitensor.pallas.mosaic.cards import card, interpreting
-from apitensor.pallas.mosaic.memory import Arrivals, Buffer, Shared, await_copies, end_copies, synchronise
+from apitensor.pallas.mosaic.memory import Arrivals, Buffer, Shared, await_copies, end_copies, keep_rolled, synchronise
 from apitensor.pallas.mosaic.registers import VECTOR_BYTES, column_numbers, lanes_over, row_numbers, where
 
 STRIP_BYTES = 128
 DEPTH = 16  # A product takes a multiple of this along the axis that it sums.
+FEWEST_LATE_SLOTS = 3
 
 # The row of an array for each row of a tile, or the first of consecutive ones.
 Rows = Index | Callable[[jax.Array], jax.Array]
 
 
-def static() -> Any:
+def static(**options: Any) -> Any:
     """For a field of scratch memory that `launch` leaves as it is."""
-    return dataclasses.field(metadata={"static": True})
+    return dataclasses.field(metadata={"static": True}, **options)
 
 
 def repeat(count: int, step: Callable[[Any], None]) -> None:
@@ -147,7 +148,11 @@ class Tile(NamedTuple):
 class Ring:
     """Runs ``fetch(step, slot)`` for the steps in order, ahead of their use. Each step must be taken, once.
 
-    ``filled`` is the `Tiles` and `Patches` that a step fills. ``first`` fetches whatever else the first step needs.
+    ``filled`` is the `Tiles` and `Patches` that a step fills. ``first`` fetches whatever else the first step needs. A
+    ring that may be ``late`` leaves each later fetch to `meanwhile`, if two others are then in flight.
+
+    Late rings can follow each other with no pause. ``link`` is then the number of steps that the earlier ones
+    took, and that of the next, whose first steps this one fetches as if they were its own. It needs one step at least.
     """
 
     def __init__(
@@ -156,26 +161,60 @@ class Ring:
         fetch: Callable[[Any, Any], None],
         filled: Sequence[Any],
         first: Callable[[], None] | None = None,
+        *,
+        late: bool = False,
+        link: tuple[Index, Index] | None = None,
     ) -> None:
-        self._steps, self._fetch, self._slots = steps, fetch, filled[0].slots
+        self._steps, self._slots, (self._before, self._further) = steps, filled[0].slots, link or (0, 0)
         self._by_tma = [x for x in filled if isinstance(x, Tiles) and x.arrivals is not None]
         self._has_plain_copies = len(self._by_tma) < len(filled)
-        synchronise()  # The last user of the slots may still be reading.
-        if first is not None:
-            pl.when(steps > 0)(first)
+        self._is_late = late and self._slots >= FEWEST_LATE_SLOTS
+        self._fetch = fetch
+
+        @pl.when(self._before == 0)
+        def _() -> None:
+            synchronise()  # The last user of the slots may still be reading.
+            if first is not None:
+                pl.when(steps > 0)(first)
+            if self._is_late:
+                self._fetch_from(0, self._slots - 1, steps)
+            if self._is_late and first is not None and not self._has_plain_copies:
+                await_copies(0)
+
+    def _slot(self, step: Index) -> Index:
+        return div_rem(self._before + step, self._slots)[1]
+
+    def _fetch_from(self, first: Index, end: Index, steps: Index) -> None:
+        """A group of copies for each, even if it is past the ``steps``."""
+
+        @pl.loop(first, end)
+        def _(step: jax.Array) -> None:
+            keep_rolled()
+            pl.when(step < steps)(lambda: self._fetch(step, self._slot(step)))
+            end_copies()
 
     def take(self, step: Any) -> Any:
         """The slot that holds this step's data. That of the step before is given up."""
-        slot = div_rem(step, self._slots)[1]
-        # The first step fills every slot, and each later one the slot that all threads have now left.
-        pl.when(step > 0)(lambda: await_copies(self._slots - 2) if self._has_plain_copies else synchronise())
-
-        @pl.loop(jnp.where(step > 0, step + (self._slots - 1), 0), step + self._slots)
-        def _(later: jax.Array) -> None:
-            pl.when(later < self._steps)(lambda: self._fetch(later, div_rem(later, self._slots)[1]))
-            end_copies()
-
-        pl.when(step == 0)(lambda: await_copies(self._slots - 1))
+        if not self._is_late:
+            # The first step fills every slot, and each later one the slot that all threads have now left.
+            pl.when(step > 0)(lambda: await_copies(self._slots - 2) if self._has_plain_copies else synchronise())
+            self._fetch_from(jnp.where(step > 0, step + (self._slots - 1), 0), step + self._slots, self._steps)
+            pl.when(step == 0)(lambda: await_copies(self._slots - 1))
+        elif self._has_plain_copies:
+            await_copies(self._slots - 2)
         for tiles in self._by_tma:
-            tiles.await_tma(slot)
-        return slot
+            tiles.await_tma(self._slot(step))
+        return self._slot(step)
+
+    def meanwhile(self, step: Any) -> Callable[[], None] | None:
+        """For the step's product."""
+
+        def refill() -> None:
+            if not self._has_plain_copies:
+                synchronise()
+            first = step + (self._slots - 1)
+            if not isinstance(self._further, int):  # The ring before went no further than this one's last step.
+                first = jnp.where(step > 0, first, jnp.minimum(first, self._steps))
+            self._fetch_from(first, step + self._slots, self._steps + self._further)
+
+        return refill if self._is_late else None

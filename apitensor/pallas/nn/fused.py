@@ -20,7 +20,7 @@ from apitensor._array.dtypes import int32, int64, working_dtype
 from apitensor._formula.scalar_function import ScalarFunction
 from apitensor.pallas.arithmetic import all_of, ceil_div, quotient, strides_of, unravel
 from apitensor.pallas.mosaic.assembly import THREADS
-from apitensor.pallas.mosaic.exchange import sum_of_neighbours, sum_of_rows
+from apitensor.pallas.mosaic.exchange import of_rows, sum_of_neighbours
 from apitensor.pallas.mosaic.launch import launch
 from apitensor.pallas.mosaic.maths import convert, evaluate, on_each
 from apitensor.pallas.mosaic.memory import Buffer, Shared
@@ -223,4 +223,5 @@ class _Block:
         for part, total in zip(self.targets, sums, strict=True):
             if total is not None:
                 share = one_row._replace(row=one_row.row + self.position[-2], row_exists=one_row.row == 0)
-                self._store(part, share, sum_of_rows(total, tiling.across, scratch[total.dtype.name]))
+                team = tiling.across, THREADS // tiling.across
+                self._store(part, share, of_rows(lax.add, total, *team, scratch[total.dtype.name]))

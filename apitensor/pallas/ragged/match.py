@@ -8,49 +8,57 @@ streams past; each product is written once, straight to its place. Memory traffi
 the weights of one channel for its whole life.
 """
 
-import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jax.experimental import pallas as pl
 
 from apitensor._formula.scalar_function import ScalarFunction
-from apitensor.pallas.arithmetic import Index, ceil_div, round_up
+from apitensor.pallas.arithmetic import Index, div_rem, round_up
 from apitensor.pallas.mosaic.launch import first_that_fits
 from apitensor.pallas.mosaic.memory import Buffer
-from apitensor.pallas.mosaic.patches import Outbox, Window
-from apitensor.pallas.mosaic.product import product
-from apitensor.pallas.mosaic.registers import column_numbers, where
-from apitensor.pallas.mosaic.tiles import DEPTH, Ring, Tiles
+from apitensor.pallas.mosaic.patches import Outbox
+from apitensor.pallas.mosaic.product import is_by_wgmma, paired_column
+from apitensor.pallas.mosaic.tiles import DEPTH, Tile, Tiles
 from apitensor.pallas.ragged.pairs import PairShape
 from apitensor.pallas.ragged.products import (
     WIDEST_PIECE,
-    Stream,
+    Chain,
+    Side,
     activator,
     as_operands,
     has_long_x,
     piece_width,
-    projection_rows,
+    projected_rows,
+    projection_options,
 )
 from apitensor.pallas.ragged.schedule import Pair, Plan, Tiling, launch_tiles
 
-# Tuned on an H100, on the benchmark's workloads. The first is by the size of an element.
-_PROJECTED = {2: Tiling(64, 64, span=512), 4: Tiling(64, 64, slots=3, span=512)}
-_PROJECTING = Tiling(64, 64, slots=4, span=1024, team=2, overhead=1)
+# Tuned on an H200, on the benchmark's workloads. They are by the size of an element.
+_PROJECTED = {2: Tiling(64, 64, slots=3, on_a_core=3, span=512, overhead=1), 4: Tiling(64, 64, slots=3, span=512)}
+_PROJECTING = {
+    2: Tiling(64, 64, slots=4, span=512, team=2),
+    4: Tiling(64, 64, span=512, team=2),
+}
 
 
-def projects_well(x: jax.Array, w: jax.Array, shape: PairShape, pairs: int) -> bool:
+def projects_well(x: jax.Array, w: jax.Array, shape: PairShape, pairs: int, precision: Any) -> bool:
     """Whether `project_and_match` can take these operands, and is the faster way."""
-    narrow = w.dtype == x.dtype and x.dtype.itemsize == 2 and w.size > 0 and max(w.shape[::2]) <= WIDEST_PIECE
-    return narrow and has_long_x(shape, pairs)
+    if w.dtype == jnp.float32 and not (is_by_wgmma(w.dtype, precision) and np.gcd(*w.shape[::2]) % DEPTH == 0):
+        return False
+    return w.dtype == x.dtype and w.size > 0 and max(w.shape[::2]) <= WIDEST_PIECE and has_long_x(shape, pairs)
 
 
-def _window(pair: Pair, row: Index, rows: Any, column: jax.Array) -> Window:
-    """From that row of the pair's matrix, and that column of the tile's span."""
-    first = pair.entry_start + row * pair.y_length + pair.span_start + column
-    return Window(first, pair.y_length, rows, pair.span_length - column)
+def _storing(
+    pair: Pair, matrix_row: Callable[[jax.Array], jax.Array], count: Index, activate: Any, out: Buffer, outbox: Outbox
+) -> Callable[..., None]:
+    """What consumes a tile's products. ``matrix_row`` gives the row of the pair's matrix for each of ``count``."""
+    first = pair.entry_start + pair.span_start
+    writer = outbox.open(out, lambda row: first + matrix_row(pair.first + row) * pair.y_length, count, pair.span_length)
+    return lambda column, scores, _: writer.write(column, activate(scores))
 
 
 def match_projected(
@@ -67,18 +75,15 @@ def match_projected(
     """``projection`` has a row for each token of x and each channel."""
     tiling = _PROJECTED[y.dtype.itemsize]
 
-    def match_rows(
-        pair: Pair, _: Any, projection: Buffer, y: Buffer, captured: Any, out: Buffer, stream: Stream, outbox: Outbox
-    ) -> None:
-        rows, activate = pair.x_length * shape.channels - pair.first, activator(activation, captured)
+    def match_rows(pair: Pair, _: Any, projection: Buffer, y: Buffer, captured: Any, out: Buffer, *scratch: Any) -> Any:
+        def matrix_row(row: jax.Array) -> jax.Array:
+            token, channel = div_rem(row, shape.channels)
+            return channel * pair.x_length + token
 
-        def store(column: jax.Array, scores: jax.Array, _: None) -> None:
-            outbox.store_window(out, _window(pair, pair.first, rows, column), activate(scores))
+        (products, outbox), left = scratch, projected_rows(projection, shape.channels)
+        store = _storing(pair, matrix_row, left(pair)[2], activator(activation, captured), out, outbox)
+        return products.pair_products(pair, left, y, precision, store)[1]
 
-        left = projection, projection_rows(pair, pair.first, shape.channels), rows
-        stream.row_products(left, (y, pair.y_start + pair.span_start, pair.span_length), precision, store)
-
-    streams = Stream.options(projection, y, rows=tiling.rows, columns=tiling.columns, slots=tiling.slots)
     return launch_tiles(
         "match_matrix",
         match_rows,
@@ -86,7 +91,7 @@ def match_projected(
         result,
         (x_offsets, y_offsets),
         Plan(shape, len(x_offsets) - 1, tiling, "rows"),
-        scratch=first_that_fits((stream, Outbox.of(result)) for stream in streams),
+        scratch=first_that_fits((x, Outbox.of(result)) for x in projection_options(projection, y, tiling)),
         fills="entries",
     )
 
@@ -103,41 +108,41 @@ def project_and_match(
     result: jax.ShapeDtypeStruct,
     precision: Any,
 ) -> jax.Array:
-    (hx, channels, hy), tiling = w.shape, _PROJECTING
+    (hx, channels, hy), tiling, is_single = w.shape, _PROJECTING[w.dtype.itemsize], w.dtype == jnp.float32
+    chains = list(Chain.options(x, y, slots=tiling.slots))
+    pieces = chains[0].pieces[0]
+    if is_single:  # TF32 takes w only transposed, and the projection's columns in an order of its own.
+        w = lax.collapse(w.transpose(1, 2, 0)[:, np.argsort(paired_column(np.arange(hy), w.dtype))], 0, 2)
+        weights = Tiles.of(w, slots=len(pieces), rows=hy, width=chains[0].tiles.width)
+    else:
+        w = lax.collapse(w, 1)
+        weights = Tiles.of(w, slots=1, rows=round_up(hx, DEPTH), width=piece_width(hy, y.dtype))
 
-    def fetch_weights(channel: jax.Array, x: Buffer, w: Buffer, *rest: Any) -> None:
+    def fetch_weights(channel: jax.Array, x: Buffer, y: Buffer, w: Buffer, *rest: Any) -> None:
         weights, _, _ = rest[-3:]
-        weights.fetch(0, w, 0, hx, channel, piece_width=hy)
+        if not is_single:
+            return weights.fetch(0, w, 0, hx, channel, piece_width=hy)
+        for piece in range(len(pieces)):
+            weights.fetch(piece, w, channel * hy, hy, piece)
 
-    def match_tokens(pair: Pair, channel: jax.Array, x: Buffer, w: Buffer, y: Buffer, *rest: Any) -> None:
-        captured, out, weights, tokens, outbox = rest
-        rows, activate = pair.x_length - pair.first, activator(activation, captured)
+    def match_tokens(pair: Pair, channel: jax.Array, x: Buffer, y: Buffer, w: Buffer, *rest: Any) -> Index:
+        captured, out, weights, chain, outbox = rest
 
-        def fetch(step: jax.Array, slot: jax.Array) -> None:
-            column = (step - 1) * tiling.columns
-            lax.cond(
-                step > 0,
-                lambda: tokens.fetch(slot, y, pair.y_start + pair.span_start + column, pair.span_length - column),
-                lambda: tokens.fetch(slot, x, pair.x_start + pair.first, rows),
-            )
+        def left(pair: Pair) -> Side:
+            return x, pair.x_start + pair.first, pair.x_length - pair.first
 
-        steps = 1 + ceil_div(pair.span_length, tiling.columns)
-        ring = Ring(steps, fetch, [tokens])
-        projection = _rounded(product(tokens[ring.take(0)].cut_to(hx), weights[0]), hy, y.dtype)
+        def weights_of(piece: int) -> Tile:
+            return weights[piece].cut_to(pieces[piece]).T if is_single else weights[0]
 
-        @pl.loop(1, steps)
-        def _(step: jax.Array) -> None:
-            scores = product(projection, tokens[ring.take(step)].cut_to(hy).T)
-            window = _window(pair, channel * pair.x_length + pair.first, rows, (step - 1) * tiling.columns)
-            outbox.store_window(out, window, activate(scores))
+        activate = activator(activation, captured)
+        store = _storing(pair, lambda row: channel * pair.x_length + row, left(pair)[2], activate, out, outbox)
+        return chain.pair_products(pair, left, y, precision, store, None, weights_of)[1]
 
-    weights = Tiles.of(w, slots=1, rows=round_up(hx, DEPTH), width=piece_width(hy, y.dtype))
-    tokens = functools.partial(Tiles.of, x, y, rows=tiling.columns, width=max(hx, hy), may_overrun=True)
-    scratch = first_that_fits((weights, tokens(slots=n), Outbox.of(result)) for n in range(tiling.slots, 1, -1))
+    scratch = first_that_fits((weights, chain, Outbox.of(result)) for chain in chains)
     return launch_tiles(
         "match_matrix",
         match_tokens,
-        (x, lax.collapse(w, 1), y, as_operands(captured)),
+        (x, y, w, as_operands(captured)),
         result,
         (x_offsets, y_offsets),
         Plan(shape, len(x_offsets) - 1, tiling, "x_rows"),
@@ -146,10 +151,3 @@ def project_and_match(
         parts=channels,
         prepare=fetch_weights,
     )
-
-
-def _rounded(projection: jax.Array, width: int, dtype: jnp.dtype) -> jax.Array:
-    projection = projection[:, : round_up(width, DEPTH)]
-    if width % DEPTH:  # An infinite x would turn the features past the last into NaN.
-        projection = where(column_numbers(projection.shape) < width, projection, 0)
-    return projection.astype(dtype)

@@ -17,15 +17,14 @@ from apitensor.pallas.mosaic.memory import Buffer
 from apitensor.pallas.mosaic.patches import Outbox, Patches, Window
 from apitensor.pallas.mosaic.product import product
 from apitensor.pallas.mosaic.registers import full
-from apitensor.pallas.mosaic.tiles import Ring, Tiles
+from apitensor.pallas.mosaic.tiles import Tiles
 from apitensor.pallas.ragged.pairs import PairShape
-from apitensor.pallas.ragged.products import has_long_x, piece_width, projection_rows
+from apitensor.pallas.ragged.products import has_long_x, linked_ring, piece_width, projection_rows
 from apitensor.pallas.ragged.schedule import Extent, Pair, Plan, Tiling, launch_tiles
 
-# Tuned on an H100, on the benchmark's workloads. Short sums gain more from more blocks than from more slots.
-_SHORT_SUMS = Tiling(64, 64, on_a_core=3, waves=2)
-_LONG_SUMS = Tiling(64, 64, slots=3, on_a_core=3)
-_FLOAT32 = {"rows": Tiling(64, 32, slots=3, on_a_core=3), "y_rows": Tiling(32, 64, slots=3, on_a_core=3)}
+# Tuned on an H200, on the benchmark's workloads. Short sums, and float32, take half as many terms in a step.
+_DEEP = Tiling(64, 64, slots=4, on_a_core=2)
+_SHALLOW = {"rows": Tiling(64, 32, slots=4, on_a_core=3), "y_rows": Tiling(32, 64, slots=4, on_a_core=3)}
 
 
 def projection_gradient(matrices: jax.Array, y: jax.Array, *offsets: jax.Array, **params: Any) -> jax.Array:
@@ -47,8 +46,7 @@ def _gradient(
     shape: PairShape,
     precision: Any,
 ) -> jax.Array:
-    tiling = _LONG_SUMS if has_long_x(shape, len(offsets[0]) - 1) else _SHORT_SUMS
-    tiling = _FLOAT32[over] if other.dtype == jnp.float32 else tiling
+    tiling = _DEEP if has_long_x(shape, len(offsets[0]) - 1) and other.dtype.itemsize == 2 else _SHALLOW[over]
     width, to_y = piece_width(other.shape[1], other.dtype), over == "y_rows"
 
     def turned(along_rows: Any, along_columns: Any) -> tuple[Any, Any]:
@@ -57,32 +55,36 @@ def _gradient(
 
     height, depth = turned(tiling.rows, tiling.columns)
 
-    def sum_tile(pair: Pair, piece: jax.Array, matrices: Buffer, other: Buffer, out: Buffer, *scratch: Any) -> None:
+    def lengths(pair: Pair) -> tuple[Any, Any]:
+        """Of the result's side and of the summed one."""
+        return turned(pair.x_length * shape.channels, pair.y_length)
+
+    def rows_of(pair: Pair) -> tuple[Any, Any]:
+        return turned(lambda first: projection_rows(pair, first, shape.channels), lambda first: pair.y_start + first)
+
+    def window(pair: Pair) -> Window:
+        (row, column), (rows, columns) = turned(pair.first, 0), turned(*lengths(pair))
+        return Window(pair.entry_start + row * pair.y_length + column, pair.y_length, rows - row, columns - column)
+
+    def steps_of(pair: Pair) -> jax.Array:
+        return jnp.maximum(ceil_div(lengths(pair)[1], depth), 1)
+
+    def sum_tile(pair: Pair, piece: jax.Array, matrices: Buffer, other: Buffer, out: Buffer, *scratch: Any) -> Any:
         patches, tiles, outbox = scratch
-        lengths = pair.x_length * shape.channels, pair.y_length
-        own_length, summed_length = turned(*lengths)
-        own_rows, summed_rows = turned(
-            lambda first: projection_rows(pair, first, shape.channels), lambda first: pair.y_start + first
-        )
 
-        def window(step: jax.Array) -> Window:
-            row, column = turned(pair.first, step * depth)
-            first = pair.entry_start + row * pair.y_length + column
-            return Window(first, pair.y_length, lengths[0] - row, lengths[1] - column)
-
-        def fetch(step: jax.Array, slot: jax.Array) -> None:
-            patches.fetch(slot, matrices, window(step))
-            tiles.fetch(slot, other, summed_rows(step * depth), summed_length - step * depth, piece)
+        def fetch(own: Pair, step: jax.Array, slot: jax.Array) -> None:
+            patches.fetch(slot, matrices, window(own), *turned(0, step * depth))
+            tiles.fetch(slot, other, rows_of(own)[1](step * depth), lengths(own)[1] - step * depth, piece)
 
         def add(step: jax.Array, total: jax.Array) -> jax.Array:
             slot = ring.take(step)
-            weights = patches.read(slot, matrices, window(step), transposed=to_y)
-            return product(weights, tiles[slot], total, precision=precision)
+            weights = patches.read(slot, matrices, window(pair), transposed=to_y)
+            return product(weights, tiles[slot], total, precision=precision, meanwhile=ring.meanwhile(step))
 
-        steps = ceil_div(summed_length, depth)
-        ring = Ring(steps, fetch, [patches, tiles])
-        total = lax.fori_loop(0, steps, add, full((height, width), 0, jnp.float32))
-        outbox.store_rows(out, own_rows(pair.first), own_length - pair.first, piece, total)
+        ring = linked_ring(pair, steps_of, fetch, [patches, tiles])
+        total = lax.fori_loop(0, steps_of(pair), add, full((height, width), 0, jnp.float32))
+        outbox.store_rows(out, rows_of(pair)[0](pair.first), lengths(pair)[0] - pair.first, piece, total)
+        return steps_of(pair)
 
     scratch = first_that_fits(
         (

@@ -16,19 +16,28 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from apitensor.pallas.arithmetic import ceil_div, div_rem, power_of_two_from
+from apitensor.pallas.mosaic.assembly import THREADS
+from apitensor.pallas.mosaic.exchange import largest
 from apitensor.pallas.mosaic.launch import first_that_fits, launch, resident_blocks
+from apitensor.pallas.mosaic.maxima import Best, across_threads, nothing, raised
 from apitensor.pallas.mosaic.memory import Buffer
 from apitensor.pallas.mosaic.registers import (
     FRAGMENT_ROWS,
     STRIP,
+    WARP,
     across_rows,
+    by_column,
     column_numbers,
     cut,
     full,
+    lanes,
+    own_columns,
+    own_rows,
     row_numbers,
+    steps_and_threads,
     where,
 )
-from apitensor.pallas.ragged.offset_checks import all_hold, check_share
+from apitensor.pallas.ragged.offsets import GOOD, check_share, worst
 from apitensor.pallas.ragged.products import Stream
 from apitensor.pallas.ragged.search import PADDING, Search
 
@@ -36,15 +45,18 @@ from apitensor.pallas.ragged.search import PADDING, Search
 class _Tuning(NamedTuple):
     columns: int = 64
     slots: int = 3
-    longest_run: int = 32
+    longest_run: int = WARP  # Each of its threads holds the end of one document.
     # As many blocks as run at once would end far apart, so the last ones' work is cut into shorter runs.
     last_shorter_by: int = 4
+    tokens: int = 256
+    deepest: int = 256
 
 
 # Tuned on an H100, on the benchmark's two workloads.
 _MANY_TOKENS = _Tuning()
+_WIDE = _Tuning(tokens=128, columns=128, deepest=128)
 _FEW_TOKENS = _Tuning(longest_run=2, last_shorter_by=2)  # Blocks then read neighbouring memory.
-_TALLEST = 256  # tokens, whose products and maxima fill the registers
+_NEVER = 2**31 - 1  # the end of what follows a run
 _GROUP = 16  # columns of a tile; only a group in which a document ends is masked
 _FEWEST_BLOCKS, _MOST_ON_A_CORE = 1024, 4
 _SUMMED_TOKENS = 32
@@ -65,12 +77,21 @@ class _Runs:
 
 def _plan(queries: jax.Array, documents: jax.Array, count: int) -> tuple[Stream, _Runs]:
     """Tall tiles read the documents fewer times, and long runs the queries."""
-    tuning = _FEW_TOKENS if len(queries) <= FRAGMENT_ROWS else _MANY_TOKENS
-    tokens = max(FRAGMENT_ROWS, min(_TALLEST, power_of_two_from(len(queries))))
+    is_wide = documents.shape[1] * documents.dtype.itemsize > 256
+    tuning = _FEW_TOKENS if len(queries) <= FRAGMENT_ROWS else _WIDE if is_wide else _MANY_TOKENS
+    tokens = max(FRAGMENT_ROWS, min(tuning.tokens, power_of_two_from(len(queries))))
 
     # One block's maxima are taken while another's products run, so two should fit on a core.
     heights = [tokens >> halvings for halvings in range(3) if tokens >> halvings >= FRAGMENT_ROWS]
-    options = functools.partial(Stream.options, queries, documents, columns=tuning.columns, slots=tuning.slots)
+    options = functools.partial(
+        Stream.options,
+        queries,
+        documents,
+        columns=tuning.columns,
+        slots=tuning.slots,
+        deepest=tuning.deepest,
+        is_dense=True,
+    )
     chosen = first_that_fits(stream for rows in heights for stream in options(rows=rows))
     token_tiles = ceil_div(len(queries), chosen.kept.rows)
     long = max(1, min(tuning.longest_run, count * token_tiles // _FEWEST_BLOCKS))
@@ -81,10 +102,9 @@ def _plan(queries: jax.Array, documents: jax.Array, count: int) -> tuple[Stream,
 class _Progress(NamedTuple):
     """The document that the columns have reached."""
 
-    best: list[jax.Array]  # of each token in each column of a strip, and if wanted the strips that gave them
+    best: Best  # of each of a thread's tokens
     document: jax.Array
     end: jax.Array
-    next_end: jax.Array  # loaded early, so that nothing waits for it
 
 
 def token_maxima(search: Search, *, with_winners: bool, precision: Any) -> list[jax.Array]:
@@ -95,47 +115,43 @@ def token_maxima(search: Search, *, with_winners: bool, precision: Any) -> list[
     queries, documents, count = search.queries, search.documents, search.document_count
     capacities = (len(queries), len(documents))
     scratch, runs = _plan(queries, documents, count)
-    strip = (scratch.kept.rows, STRIP)
-    token_tiles = ceil_div(len(queries), strip[0])
+    tile = scratch.kept.rows
+    token_tiles, own = ceil_div(len(queries), tile), tile // WARP
 
     def kernel(block: jax.Array, buffers: Search, verdicts: Buffer, *rest: Any) -> None:
         queries, documents, query_offsets, offsets = jax.tree.leaves(buffers)
         (*results, stream), (run, token_tile) = rest, div_rem(block, token_tiles)
-        first_token, real_tokens = (
-            token_tile * strip[0],
-            jnp.minimum(query_offsets.load(len(query_offsets) - 1), capacities[0]),
-        )
+        first_token = token_tile * tile
+        real_tokens = jnp.minimum(query_offsets.load(len(query_offsets) - 1), capacities[0])
         first, last = runs.first_document(run), jnp.minimum(runs.first_document(run + 1), count)
+        listed = first + (lanes() & (WARP - 1))
+        start, ends = (jnp.clip(offsets.load(at), 0, capacities[1]) for at in (first, jnp.minimum(listed + 1, last)))
+        step, thread = steps_and_threads(ceil_div(own, 4))
+        tokens = first_token + own_rows(((thread & 3) * own >> 2) + step)  # after `across_threads`
 
-        def offset(document: jax.Array) -> jax.Array:
-            return jnp.clip(offsets.load(jnp.minimum(document, last)), 0, capacities[1])
-
-        def nothing() -> list[jax.Array]:
-            return [full(strip, -jnp.inf, jnp.float32), full(strip, capacities[1], jnp.int32)][: len(results)]
+        def begin(document: jax.Array) -> _Progress:
+            end = where(document < last, largest(where(listed == document, ends, 0)), _NEVER)
+            return _Progress(nothing((1, THREADS, own), with_positions=with_winners), document, end)
 
         def add_group(progress: _Progress, column: jax.Array, scores: jax.Array) -> _Progress:
-            def ends_here(progress: _Progress) -> jax.Array:
-                return (progress.end - _GROUP <= column) & (progress.document < last)
+            values, rows = by_column(scores), column + own_columns(_GROUP)
 
-            def take(progress: _Progress, begin: jax.Array | None = None) -> _Progress:
-                best = progress.best
-                for index, part in enumerate(cut(scores, STRIP)):
-                    if begin is not None:
-                        columns = column + index * STRIP + column_numbers(strip)
-                        part = where((columns >= begin) & (columns < progress.end), part, -jnp.inf)
-                    winners = [where(part > best[0], column + index * STRIP, earlier) for earlier in best[1:]]
-                    best = [lax.max(best[0], part), *winners]
-                return progress._replace(best=best)
+            def ends_here(progress: _Progress) -> jax.Array:
+                return progress.end - _GROUP <= column
+
+            def take(progress: _Progress, mask: jax.Array | None = None) -> _Progress:
+                return progress._replace(best=raised(progress.best, values, rows, mask))
 
             def finish(state: tuple[_Progress, jax.Array]) -> tuple[_Progress, jax.Array]:
-                best, document, end, next_end = take(*state)
-                tokens = first_token + row_numbers(strip)
-                for out, value in zip(results, _best_of_strips(best, end), strict=True):
-                    out.store(document, tokens, value=value, mask=(tokens < real_tokens) & (column_numbers(strip) == 0))
-                return _Progress(nothing(), document + 1, next_end, offset(document + 3)), end
+                best, document, end = take(state[0], (rows >= state[1]) & (rows < state[0].end))
+                maxima, *winners = across_threads(best, (2, 1))
+                for out, value in zip(results, [maxima, *(jnp.minimum(x, end - 1) for x in winners)], strict=True):
+                    out.store(document, tokens, value=value, mask=tokens < real_tokens)
+                return begin(document + 1), end
 
             def take_apart(progress: _Progress) -> _Progress:
-                return take(*lax.while_loop(lambda state: ends_here(state[0]), finish, (progress, column)))
+                progress, start = lax.while_loop(lambda state: ends_here(state[0]), finish, (progress, column))
+                return take(progress, rows >= start)
 
             return lax.cond(ends_here(progress), take_apart, take, progress)
 
@@ -144,26 +160,16 @@ def token_maxima(search: Search, *, with_winners: bool, precision: Any) -> list[
                 progress = add_group(progress, start + column + index * _GROUP, group)
             return progress
 
-        start, stop = offset(first), offset(last)
-        rows = where(first_token < real_tokens, jnp.maximum(stop - start, 0), 0)
+        rows = where(first_token < real_tokens, jnp.maximum(largest(ends) - start, 0), 0)
         sides = (queries, first_token, capacities[0] - first_token), (documents, start, rows)
-        stream.row_products(
-            *sides, precision, add_tile, _Progress(nothing(), first, offset(first + 1), offset(first + 2))
-        )
+        stream.row_products(*sides, precision, add_tile, begin(first))
 
         # It ends long before the last block, so the check costs no time.
-        pl.when(block == 0)(lambda: check_share(buffers, search.shape, 0, verdicts))
+        pl.when(block == 0)(lambda: check_share(verdicts, 0, *buffers.sides_like(search)))
 
     results = [jax.ShapeDtypeStruct((count, len(queries)), dtype) for dtype in ["float32", "int32"][: 1 + with_winners]]
     results = [jax.ShapeDtypeStruct((1,), jnp.int32), *results]
     return launch("maxsim", kernel, [search], results, blocks=token_tiles * runs.count(count), scratch=[scratch])
-
-
-def _best_of_strips(best: list[jax.Array], end: jax.Array) -> list[jax.Array]:
-    score = across_rows(jnp.max, best[0])
-    is_best = (best[0] == score) | (best[0] != best[0])
-    rows = [where(is_best, x + column_numbers(x.shape), end) for x in best[1:]]
-    return [score, *(jnp.minimum(across_rows(jnp.min, x), end - 1) for x in rows)]
 
 
 def sum_by_query(maxima: jax.Array, search: Search, verdicts: jax.Array | None) -> jax.Array:
@@ -192,7 +198,7 @@ def sum_by_query(maxima: jax.Array, search: Search, verdicts: jax.Array | None) 
         if named is not None:
             total = where(ids == PADDING, -jnp.inf, where(exists, total, jnp.nan))
         if verdicts is not None:
-            total = jnp.where(all_hold(verdicts), total, jnp.nan)
+            total = jnp.where(worst(verdicts) == GOOD, total, jnp.nan)
         scores.store(query, members, value=total, mask=writes)
 
     operands = (maxima, search.query_offsets, search.document_offsets, search.candidates, verdicts)

@@ -3,6 +3,7 @@
 A team copies its rows of the result, and zeros where the source's sequence is shorter. Memory limits the speed.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -15,9 +16,8 @@ from apitensor.pallas.mosaic.launch import launch
 from apitensor.pallas.mosaic.maths import convert, on_each
 from apitensor.pallas.mosaic.memory import Buffer
 from apitensor.pallas.mosaic.registers import repeated, where
-from apitensor.pallas.ragged.teams import Survey, Teams, Tuning
-
-_MOVING = Tuning(across=32, turns=4)  # tuned on an H200
+from apitensor.pallas.ragged.offsets import worst
+from apitensor.pallas.ragged.teams import WRITING, Share, Survey, Team, Teams
 
 
 def move(
@@ -31,14 +31,17 @@ def move(
 ) -> jax.Array:
     """Sequence j is made of the sequences ``ids[id_offsets[j]:id_offsets[j + 1]]``; or else ``ids[j]``; or else j."""
     result = Shape((capacity, values.shape[1]), values.dtype)
-    teams = Teams.plan(result, len(offsets) - 1, _MOVING)
-    blocks, length = teams.blocks(teams.chunks + teams.sequences), teams.length
+    teams = Teams.plan(result, len(offsets) - 1, WRITING)
+    blocks, length, steps = teams.blocks(teams.chunks, sequences=True), teams.length, WRITING.steps
 
-    def kernel(
-        block: jax.Array, survey: Survey, values: Buffer, source_offsets: Buffer, ids: Any, id_offsets: Any, out: Buffer
+    def kernel(block: jax.Array, survey: Survey, *buffers: Any) -> None:
+        verdict = worst(survey.verdicts)
+        teams.each_share(block, survey, verdict, functools.partial(move_share, *buffers), teams.chunks)
+        teams.fill_spare(buffers[-1], survey, verdict, block, blocks)
+
+    def move_share(
+        values: Buffer, source_offsets: Buffer, ids: Any, id_offsets: Any, out: Buffer, team: Team, share: Share
     ) -> None:
-        team, valid = teams.team(block), survey.holds()
-        share = teams.share(team, survey, valid, chunks=True, sequences=True)
         first, count = share.sequence, where(share.exists, 1, 0)
         if id_offsets is not None:
             first, end = (id_offsets.load(share.sequence + i, mask=share.exists) for i in (0, 1))
@@ -50,9 +53,9 @@ def move(
             sequence = first if ids is None else ids.load(first + number, mask=exists)
             exists &= (sequence >= 0) & (sequence < len(source_offsets) - 1)
             start, end = (jnp.clip(source_offsets.load(sequence + i, mask=exists), 0, rows) for i in (0, 1))
-            return [repeated(x, 1, teams.steps) for x in (start - share.start, end)]
+            return [repeated(x, 1, steps) for x in (start - share.start, end)]
 
-        def visit(row: jax.Array, column: jax.Array, mask: jax.Array, _: None) -> None:
+        def visit(_: Any, row: jax.Array, column: jax.Array, mask: jax.Array, state: None) -> None:
             def load(distance: jax.Array, end: jax.Array) -> jax.Array:
                 at = row + distance  # which may overflow
                 return values.load(at, column, mask=mask & (at >= 0) & (at < end), length=length)
@@ -66,8 +69,7 @@ def move(
             out.store(row, column, value=value, mask=mask, length=length)
 
         first_source, most = source(0), None if id_offsets is None else largest(count)
-        teams.walk(team, share.rows, visit)
-        teams.fill_spare(out, survey, valid, block, blocks)
+        teams.walk(team, share.rows, steps, visit)
 
     rows = len(values)
     return launch(

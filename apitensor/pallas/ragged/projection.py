@@ -37,7 +37,7 @@ def project(x: jax.Array, w: jax.Array, *, precision: Any) -> jax.Array:
         pieces = ceil_div(len(w), depth)
         kept = Tiles.of(w, slots=pieces if keeps else _PROJECTING_SLOTS, rows=depth, width=width)
         moving = Tiles.of(x, slots=_PROJECTING_SLOTS, rows=FRAGMENT_ROWS, width=depth, may_overrun=True)
-        return Stream(kept, moving, pieces), Outbox.of(result)
+        return Stream(kept, moving, pieces, keeps), Outbox.of(result)
 
     memory = first_that_fits([scratch(deepest, True), scratch(STRIP_BYTES // w.dtype.itemsize, False)])
     depth = memory[0].kept.rows
@@ -55,7 +55,8 @@ def project(x: jax.Array, w: jax.Array, *, precision: Any) -> jax.Array:
             (FRAGMENT_ROWS, width),
             lambda slot, piece: stream.kept.fetch(slot, w, piece * depth, len(w) - piece * depth, part),
             lambda slot, tile, piece: stream.moving.fetch(slot, x, *rows(tile), piece),
-            lambda kept, moving, total: product(moving, kept, total, precision=precision),
+            lambda kept, moving: (moving, kept),
+            precision,
             lambda tile, total, _: outbox.store_rows(out, *rows(tile), part, total),
             None,
         )

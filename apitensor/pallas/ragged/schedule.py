@@ -8,7 +8,6 @@ The blocks of a team walk the same share and take its tiles in turn, so that the
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -22,7 +21,7 @@ from apitensor.pallas.mosaic import exchange
 from apitensor.pallas.mosaic.assembly import THREADS
 from apitensor.pallas.mosaic.launch import launch, resident_blocks
 from apitensor.pallas.mosaic.memory import Buffer, await_copies, end_copies
-from apitensor.pallas.mosaic.registers import full, lanes, where
+from apitensor.pallas.mosaic.registers import full, lanes, repeated, split, steps_and_threads, where
 from apitensor.pallas.ragged.pairs import PairShape
 from apitensor.pallas.ragged.spare import blocks_to_fill, fill_spare
 
@@ -59,6 +58,8 @@ class Pair(NamedTuple):
     first: jax.Array  # the tile's first row or column, within the pair
     span_start: jax.Array
     span_length: jax.Array
+    following: "Pair | None" = None  # the block's next tile, with a span of -1 if there is none
+    steps_before: Index = 0  # the sum of what the work on its earlier tiles gave
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,12 +120,14 @@ class Plan:
     def sum_pairs(self, offsets: Sequence[Buffer], first: jax.Array, end: Any, count: int, stride: int = 1) -> Any:
         """Each thread's `_SUMS` over ``count`` pairs from ``first``, short of ``end``."""
 
-        def add(index: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
-            pair = first + index * stride
-            return list(map(jnp.add, sums, self.measure(offsets, pair, pair < jnp.minimum(end, self.pairs))))
+        def add(turn: Index, sums: list[jax.Array]) -> list[jax.Array]:
+            index = turn * together + steps_and_threads(together)[0]
+            pair = repeated(first, 1, together) + index * stride
+            terms = self.measure(offsets, pair, (pair < jnp.minimum(end, self.pairs)) & (index < count))
+            return [sum(split(x, 0), start=total) for x, total in zip(terms, sums, strict=True)]
 
-        zeros = [full(first.shape, 0, dtype) for dtype in _SUMS]
-        return lax.fori_loop(0, count, add, zeros) if count > 1 else add(0, zeros)  # type: ignore[arg-type]
+        zeros, together = [full(first.shape, 0, dtype) for dtype in _SUMS], min(count, _MOST_PAIRS_IN_A_THREAD)
+        return lax.fori_loop(0, ceil_div(count, together), add, zeros) if count > together else add(0, zeros)
 
     @property
     def groups(self) -> list[int]:
@@ -137,7 +140,7 @@ class Plan:
 
 def launch_tiles(
     name: str,
-    work: Callable[..., None],
+    work: Callable[..., Index | None],
     operands: Sequence[Any],
     result: Any,
     offsets: Sequence[jax.Array],
@@ -167,7 +170,10 @@ def launch_tiles(
         share, member = div_rem(worker, team)
         if prepare is not None:
             prepare(part, *buffers)
+            end_copies()
         valid, totals, own, before = _survey(plan, offsets, sums, search)
+        if prepare is not None:
+            await_copies(0)
         each, left_over = div_rem(totals["cost"], shares)
         begin, end = (n * each + jnp.minimum(n, left_over) for n in (share, share + 1))
 
@@ -177,9 +183,6 @@ def launch_tiles(
             _walk(plan, offsets, start, begin, end, member, lambda pair: work(pair, part, *buffers))
 
         fill_spare(buffers[len(operands)], totals[fills], valid, block, blocks)
-        if prepare is not None:  # No block may end with copies in flight.
-            end_copies()
-            await_copies(0)
 
     sums = _sum_groups(plan, offsets) if plan.groups[0] > _MOST_PAIRS_IN_A_THREAD else None
     return launch(
@@ -228,29 +231,61 @@ def _find(
     return found
 
 
+class _Cursor(NamedTuple):
+    """A pair, and the next tile of it that a member of a team takes."""
+
+    number: jax.Array
+    starts: Any  # in x and in y
+    ends: Any
+    next_ends: Any  # loaded early, so that nothing waits for them
+    entry_start: jax.Array
+    position: jax.Array  # the cost up to the pair's end
+    tile: jax.Array
+    last: jax.Array  # the end of the pair's tiles, as far as they are in the share
+    spans: Any
+    steps: jax.Array
+
+    @property
+    def lengths(self) -> list[jax.Array]:
+        return [end - start for start, end in zip(self.starts, self.ends, strict=True)]
+
+
 def _walk(
-    plan: Plan, offsets: Sequence[Buffer], start: Any, begin: Any, end: Any, member: Index, work: Callable[[Pair], None]
+    plan: Plan, offsets: Sequence[Buffer], start: Any, begin: Any, end: Any, member: Index, work: Callable[[Pair], Any]
 ) -> None:
     """``work`` on this member's turns among the tiles whose cost starts between ``begin`` and ``end``."""
 
     def bounds(pair: jax.Array) -> list[jax.Array]:
         return [side.load(jnp.minimum(pair, plan.pairs)) for side in offsets]
 
-    def visit(state: Any) -> Any:
-        number, position, entry_start, turn, (x_start, y_start), ends = state
-        next_ends = bounds(number + 2)  # loaded early, so that nothing waits for them
-        x_length, y_length = ends[0] - x_start, ends[1] - y_start
-        tiles, spans, steps, cost = plan.cut(x_length, y_length)
-        first, last = (jnp.minimum(ceil_div(jnp.maximum(n - position, 0), cost), tiles) for n in (begin, end))
-        pair = functools.partial(Pair, number, x_start, x_length, y_start, y_length, entry_start)
+    def enter_next(old: _Cursor) -> _Cursor:
+        new = old._replace(number=old.number + 1, starts=old.ends, ends=old.next_ends, next_ends=bounds(old.number + 3))
+        tiles, spans, steps, cost = plan.cut(*new.lengths)
+        first, last = (jnp.minimum(ceil_div(jnp.maximum(n - old.position, 0), cost), tiles) for n in (begin, end))
+        return new._replace(
+            entry_start=old.entry_start + plan.shape.entries(*old.lengths),
+            position=old.position + tiles * cost + 1,
+            tile=first + old.tile - old.last,
+            last=last,
+            spans=spans if plan.tiling.span else None,
+            steps=steps,
+        )
 
-        @pl.loop(0, ceil_div(last - first - turn, plan.team))
-        def _(index: jax.Array) -> None:
-            tile, span = div_rem(first + turn + index * plan.team, spans)
-            columns = steps * plan.tiling.columns
-            work(pair(tile * plan.tile, span * columns, jnp.minimum(y_length - span * columns, columns)))
+    def settle(cursor: _Cursor) -> tuple[_Cursor, Pair]:
+        at = lax.while_loop(lambda at: (at.tile >= at.last) & (at.position < end), enter_next, cursor)
+        (x_start, y_start), (x_length, y_length), columns = at.starts, at.lengths, at.steps * plan.tiling.columns
+        tile, span = div_rem(at.tile, 1 if at.spans is None else jnp.maximum(at.spans, 1))
+        length = where(at.tile < at.last, jnp.minimum(y_length - span * columns, columns), -1)
+        place = at.number, x_start, x_length, y_start, y_length, at.entry_start
+        return at._replace(tile=at.tile + plan.team), Pair(*place, tile * plan.tile, span * columns, length)
 
-        position, entry_start = position + tiles * cost + 1, entry_start + plan.shape.entries(x_length, y_length)
-        return number + 1, position, entry_start, (turn + first - last) & (plan.team - 1), ends, next_ends
+    def visit(state: tuple[_Cursor, Pair]) -> tuple[_Cursor, Pair]:
+        (cursor, following), pair = settle(state[0]), state[1]
+        steps = work(pair._replace(following=following))
+        return cursor, following._replace(steps_before=pair.steps_before + (0 if steps is None else steps))
 
-    lax.while_loop(lambda state: state[1] < end, visit, (*start, member, bounds(start[0]), bounds(start[0] + 1)))
+    (number, position, entry_start), zero = start, jnp.int32(0)
+    known = bounds(number), bounds(number), bounds(number + 1)
+    before = _Cursor(number - 1, *known, entry_start, position, member + zero, zero, plan.tiling.span and zero, zero)
+    cursor, pair = settle(before)
+    lax.while_loop(lambda state: state[1].span_length >= 0, visit, (cursor, pair._replace(steps_before=zero)))

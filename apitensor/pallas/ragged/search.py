@@ -51,5 +51,9 @@ class Search:
         """Whether every query meets every document, and in the documents' own dtype."""
         return self.candidates is None and self.queries.dtype == self.documents.dtype
 
+    def sides_like(self, arrays: "Search") -> list[tuple[Any, int]]:
+        """Both offsets, with the capacities of the arrays: the buffer of an empty one has a row."""
+        return [(self.query_offsets, len(arrays.queries)), (self.document_offsets, len(arrays.documents))]
+
     def replace(self, **changes: Any) -> "Search":
         return dataclasses.replace(self, **changes)

@@ -1,12 +1,10 @@
 """What is computed along each sequence, in a form that the kernels and the XLA path share."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
-from jax import lax
 
 Reduction = Literal["add", "max", "min"]
 Terms = Sequence[jax.Array]
@@ -27,11 +25,6 @@ class Formula(NamedTuple):
     weigh: Callable[..., jax.Array] | None = None  # (first term, second term, first total) -> what the second counts as
     spread: Callable[..., jax.Array] | None = None  # (row number, *summary, *values) -> the row of the result
 
-    def merge(self, *items: Terms) -> list[jax.Array]:
-        """The totals of terms, of totals, or of both."""
-
-        def reduce(place: int, terms: Any) -> jax.Array:
-            return functools.reduce(getattr(lax, self.reductions[place]), terms)
-
-        first = reduce(0, (item[0] for item in items))
-        return [first] if self.weigh is None else [first, reduce(1, (self.weigh(*item, first) for item in items))]
+    def counted(self, terms: Terms, earlier: Terms) -> jax.Array:
+        """What a row's terms, or the totals of some rows, give to the reduction after the ``earlier`` one."""
+        return self.weigh(*terms, *earlier) if self.weigh and earlier else terms[0]

@@ -1,9 +1,9 @@
 """Which threads work on which rows, for operations along each sequence.
 
-A team lies within a warp, and owns a strip of columns of one unit: a sequence, or a chunk. Chunks are runs of rows of
-one fixed size, and those that lie wholly within a sequence are taken out of it, so that no team has much to do however
-long a sequence is. A small launch first finds each chunk's sequence, and checks the offsets: bad ones leave no team any
-rows.
+A team is some threads of a warp, or up to a whole block, and owns a strip of columns of one unit: a sequence, or a
+chunk. Chunks are runs of rows of one fixed size, and those that lie wholly within a long sequence are taken out of it,
+so that no team has much to do. A small launch first finds each chunk's sequence, and checks the offsets: bad ones leave
+no team any rows. A few blocks take the chunks in turn, and end at once if no sequence is long.
 """
 
 import dataclasses
@@ -18,21 +18,29 @@ from jax.experimental import pallas as pl
 from apitensor.pallas.arithmetic import ceil_div, div_rem, power_of_two_from, quotient
 from apitensor.pallas.mosaic import exchange
 from apitensor.pallas.mosaic.assembly import THREADS, Shape
-from apitensor.pallas.mosaic.launch import launch
-from apitensor.pallas.mosaic.memory import Buffer
-from apitensor.pallas.mosaic.registers import VECTOR_BYTES, WARP, full, lanes, repeated, steps_and_threads, where
+from apitensor.pallas.mosaic.launch import launch, resident_blocks
+from apitensor.pallas.mosaic.memory import Buffer, keep_rolled
+from apitensor.pallas.mosaic.registers import VECTOR_BYTES, full, lanes, repeated, steps_and_threads, where
+from apitensor.pallas.ragged.offsets import BAD, HAS_LONG, check_share, sequences_at, shares_of
 from apitensor.pallas.ragged.spare import fill_spare
 
-_CHECKING_BLOCKS = THREADS  # Each gives a verdict, and a warp reads them all at once.
-_CHECKS_AT_ONCE = 4
+_USUAL_CHUNK = 16  # vectors for each thread
+_SHORTEST_CHUNK = 64  # rows. Shorter ones would have too many totals.
 
 
 class Tuning(NamedTuple):
     steps: int = 4  # vectors of each array that a thread has in flight
+    steps_again: int = 2  # and when they come from the cache
     across: int = 8  # threads along a row, at most
     length: int = 8  # elements in a vector, at most
-    turns: int = 16  # that a team takes for a chunk
-    usual_turns: int = 2  # that it should take for a sequence of the mean length, at least
+    usual: int = 8  # vectors that a thread should take of a sequence of the mean length, at most
+    chunk: int = _USUAL_CHUNK  # vectors that it takes of a chunk
+    longest: int = 64  # and of a sequence that is not long, if those are rare
+    stashed: tuple[int, int] = (0, 0)  # whole turns of vectors that it keeps in shared memory, of one array or of two
+    on_a_core: int = 14  # blocks that take chunks
+
+
+WRITING = Tuning(across=32, usual=16, longest=32, on_a_core=32)  # for rows that need no reduction; tuned on an H200
 
 
 class Team(NamedTuple):
@@ -66,18 +74,17 @@ class Share(NamedTuple):
 
 class Survey(NamedTuple):
     offsets: Any
-    verdicts: Any  # 1 where a block found the offsets bad
-    owners: Any  # the sequence that each chunk lies in, or -1
-
-    def holds(self) -> jax.Array:
-        each = _CHECKING_BLOCKS // WARP
-        return exchange.largest(self.verdicts.load((lanes() & (WARP - 1)) * each, length=each)) == 0
+    verdicts: Any
+    owners: Any  # the long sequence that each chunk lies in, or -1
 
 
-def cut(start: jax.Array, end: jax.Array, size: int) -> tuple[Span, tuple[jax.Array, jax.Array]]:
-    """The positions that lie in no whole, aligned run of ``size``; and the first of those runs, and their end."""
+def cut(start: jax.Array, end: jax.Array, size: int, longest: int = 0) -> tuple[Span, tuple[jax.Array, jax.Array]]:
+    """The positions outside whole, aligned runs of ``size``; and the first of those runs, and their end.
+
+    Up to ``longest`` positions have no runs.
+    """
     low = ceil_div(start, size)
-    high = jnp.maximum(quotient(end, size), low)
+    high = where(end - start > longest, jnp.maximum(quotient(end, size), low), low)
     gap = (high - low) * size
     return Span(start, end - start - gap, low * size - start, gap), (low, high)
 
@@ -90,8 +97,7 @@ class Teams:
     length: int  # of a vector
     across: int
     depth: int  # rows that a team's threads take side by side
-    steps: int
-    chunk: int  # rows
+    tuning: Tuning
 
     @classmethod
     def plan(cls, rows: Any, sequences: int, tuning: Tuning) -> "Teams":
@@ -99,102 +105,126 @@ class Teams:
         capacity, width = rows.shape
         length = min(tuning.length, VECTOR_BYTES // rows.dtype.itemsize, width & -width)
         across = min(tuning.across, power_of_two_from(width // length))
-        usual = capacity // (max(sequences, 1) * tuning.steps * tuning.usual_turns)
-        depth = min(WARP // across, power_of_two_from(usual))
-        return cls(capacity, sequences, width, length, across, depth, tuning.steps, depth * tuning.steps * tuning.turns)
+        depth = min(THREADS // across, power_of_two_from(capacity // (max(sequences, 1) * tuning.usual)))
+        return cls(capacity, sequences, width, length, across, depth, tuning)
+
+    @property
+    def _has_many_long(self) -> bool:
+        return self.capacity > self.sequences * self.depth * _USUAL_CHUNK
+
+    @property
+    def chunk(self) -> int:
+        vectors = min(self.tuning.chunk, _USUAL_CHUNK) if self._has_many_long else self.tuning.chunk
+        return max(_SHORTEST_CHUNK, self.depth * vectors)
+
+    @property
+    def longest(self) -> int:
+        """Of a sequence that is not long. Many of that length would not stay in the cache, and would end far apart."""
+        return self.chunk if self._has_many_long else max(self.chunk, self.depth * self.tuning.longest)
 
     @property
     def chunks(self) -> int:
-        return self.capacity // self.chunk
+        return self.capacity // self.chunk if self.capacity > self.longest else 0
 
     @property
     def strips(self) -> int:
         return ceil_div(self.width, self.across * self.length)
 
-    def blocks(self, units: int) -> int:
-        return ceil_div(max(units, 1) * self.strips * self.across * self.depth, THREADS)
+    def _blocks_of(self, units: int) -> int:
+        return ceil_div(units * self.strips * self.across * self.depth, THREADS)
 
-    def team(self, block: jax.Array) -> Team:
+    def blocks(self, long_units: int = 0, *, sequences: bool = False) -> int:
+        """Of a launch. Its long units are chunks, or groups of them."""
+        walkers = min(self._blocks_of(long_units), resident_blocks((), self.tuning.on_a_core))
+        return walkers + self._blocks_of(max(self.sequences, 1)) * sequences
+
+    def _team(self, block: jax.Array) -> Team:
         rest, vector = div_rem(lanes(), self.across)
         team, place = div_rem(rest, self.depth)
         unit, strip = div_rem(block * (THREADS // (self.across * self.depth)) + team, self.strips)
         column = (strip * self.across + vector) * self.length
         return Team(unit, column, place, column < self.width)
 
-    def share(self, team: Team, survey: Survey, valid: jax.Array, *, chunks: bool, sequences: bool) -> Share:
-        """In a launch whose units are the chunks, the sequences, or the first and then the second."""
-        first_sequence = self.chunks * chunks
-        sequence, is_chunk = team.unit - first_sequence, team.unit < first_sequence
-        if first_sequence:
-            sequence = where(is_chunk, survey.owners.load(team.unit, mask=is_chunk), sequence if sequences else -1)
-        exists = team.has_columns & (sequence >= 0) & (sequence < self.sequences)
-        start, end = (where(exists & valid, survey.offsets.load(sequence + i, mask=exists), 0) for i in (0, 1))
-        rows, whole = cut(start, end, self.chunk)
-        if first_sequence:
-            of_chunk = Span(team.unit * self.chunk, where(exists & valid, self.chunk, 0), rows.head, 0 * start)
-            rows = Span(*(where(is_chunk, *choices) for choices in zip(of_chunk, rows, strict=True)))
-        return Share(sequence, start, end - start, rows, whole, exists)
+    def each_team(self, block: jax.Array, verdict: jax.Array, long_units: int, visit: Callable[[Team], None]) -> None:
+        """The first blocks take the long units in turn, and each of the others some sequences."""
+        if not (walkers := self.blocks(long_units)):
+            return visit(self._team(block))
+        turns = where(verdict == HAS_LONG, ceil_div(self._blocks_of(long_units) - block, walkers), 0)
+        first, turns = where(block < walkers, block, block - walkers), where(block < walkers, turns, 1)
+        pl.loop(0, turns)(lambda turn: visit(self._team(first + turn * walkers)))
+
+    def each_share(
+        self,
+        block: jax.Array,
+        survey: Survey,
+        verdict: jax.Array,
+        visit: Callable[[Team, Share], None],
+        chunks: int = 0,
+    ) -> None:
+        def visit_share(team: Team) -> None:
+            sequence = team.unit
+            if chunks:
+                is_chunk = full(sequence.shape, block < self.blocks(chunks), bool)
+                owner = survey.owners.load(team.unit, mask=is_chunk & (team.unit < chunks), fill=-1)
+                sequence = where(is_chunk, owner, sequence)
+            exists = team.has_columns & (sequence >= 0) & (sequence < self.sequences)
+            start, end = (survey.offsets.load(sequence + i, mask=exists) for i in (0, 1))
+            start, end = (where(exists & (verdict != BAD), x, 0) for x in (start, end))
+            rows, whole = cut(start, end, self.chunk, self.longest)
+            if chunks:
+                of_chunk = Span(team.unit * self.chunk, where(exists, self.chunk, 0), rows.head, 0 * start)
+                rows = Span(*(where(is_chunk, *choices) for choices in zip(of_chunk, rows, strict=True)))
+            visit(team, Share(sequence, start, end - start, rows if self.chunks else Span(*rows[:2]), whole, exists))
+
+        self.each_team(block, verdict, chunks, visit_share)
 
     def walk(
         self,
         team: Team,
         span: Span,
+        steps: int,
         visit: Callable[..., Any],
         state: Any = None,
-        *,
-        steps: int | None = None,
         backwards: bool = False,
+        between: tuple[int, int | None] = (0, None),
     ) -> Any:
-        """``state = visit(positions, columns, mask, state)``, for lanes of ``steps``, until the span is covered."""
-        steps = steps or self.steps
-        turns = ceil_div(exchange.largest(span.size), steps * self.depth)
+        """``state = visit(steps before, positions, columns, mask, state)``, for lanes of ``steps``.
+
+        It covers the span, or as much of it as lies ``between`` two numbers of steps.
+        """
+        low, high = between[0] // steps, ceil_div(exchange.largest(span.size), steps * self.depth)
+        high = high if between[1] is None else jnp.minimum(high, between[1] // steps)
         place, column, (first, size, head, gap) = jax.tree.map(
             lambda x: repeated(x, 1, steps), (team.place, team.column, span)
         )
         place += steps_and_threads(steps)[0] * self.depth
 
         def turn(number: jax.Array, state: Any) -> Any:
-            index = place + (turns - 1 - number if backwards else number) * (steps * self.depth)
+            keep_rolled()
+            before = (high + low - 1 - number if backwards else number) * steps
+            index = place + before * self.depth
             position = first + index if gap is None else first + index + where(index >= head, gap, 0)
-            return visit(position, column, index < size, state)
+            return visit(before, position, column, index < size, state)
 
-        return lax.fori_loop(jnp.int32(0), turns, turn, state)
+        return lax.fori_loop(jnp.int32(low), high, turn, state)
 
-    def fill_spare(self, out: Buffer, survey: Survey, valid: jax.Array, block: jax.Array, blocks: int) -> None:
-        fill_spare(out, where(valid, survey.offsets.load(self.sequences), 0), valid, block, blocks)
+    def fill_spare(self, out: Buffer, survey: Survey, verdict: jax.Array, block: jax.Array, blocks: int) -> None:
+        fill_spare(out, where(verdict != BAD, survey.offsets.load(self.sequences), 0), verdict != BAD, block, blocks)
 
     def survey(self, offsets: jax.Array) -> Survey:
-        def check(block: jax.Array, offsets: Buffer, verdicts: Buffer, scratch: Buffer) -> None:
-            size = _CHECKS_AT_ONCE * THREADS
-
-            def falls(turn: jax.Array, found: jax.Array) -> jax.Array:
-                at = (turn * _CHECKING_BLOCKS + block) * size + lanes(size)
-                start, end = (offsets.load(at + i, mask=at < self.sequences) for i in (0, 1))
-                return where(end < start, 1, found)
-
-            turns = ceil_div(self.sequences, _CHECKING_BLOCKS * size)
-            found = lax.fori_loop(jnp.int32(0), jnp.int32(turns), falls, full(lanes(size).shape, 0, jnp.int32))
-            ((_, total),) = exchange.running_sums([full(lanes().shape, exchange.largest(found), jnp.int32)], scratch)
-            is_bad = (total > 0) | (offsets.load(0) != 0) | (offsets.load(self.sequences) > self.capacity)
-            verdicts.store(block, value=where(is_bad, 1, 0), mask=lanes() == 0)
-
         def find(block: jax.Array, offsets: Buffer, owners: Buffer) -> None:
-            chunk, bits = block * THREADS + lanes(), self.sequences.bit_length()
+            chunk = block * THREADS + lanes()
+            sequence = sequences_at(offsets, chunk * self.chunk)
+            start, end = (offsets.load(sequence + i, mask=sequence < self.sequences) for i in (0, 1))
+            is_owned = (end >= (chunk + 1) * self.chunk) & (end - start > self.longest)
+            owners.store(chunk, value=where(is_owned, sequence, -1), mask=chunk < self.chunks)
 
-            def halve(turn: jax.Array, sequence: jax.Array) -> jax.Array:
-                later = sequence + jnp.minimum(self.sequences - sequence, (1 << bits >> 1) >> turn)
-                return where(offsets.load(later) <= chunk * self.chunk, later, sequence)
-
-            sequence = lax.fori_loop(jnp.int32(0), jnp.int32(bits), halve, full(chunk.shape, 0, jnp.int32))
-            is_whole = offsets.load(sequence + 1, mask=sequence < self.sequences) >= (chunk + 1) * self.chunk
-            owners.store(chunk, value=where(is_whole, sequence, -1), mask=chunk < self.chunks)
-
-        def kernel(block: jax.Array, offsets: Buffer, verdicts: Buffer, owners: Buffer, scratch: Buffer) -> None:
-            pl.when(block >= finding)(lambda: check(block - finding, offsets, verdicts, scratch))
+        def kernel(block: jax.Array, offsets: Buffer, verdicts: Buffer, owners: Buffer) -> None:
+            side = offsets, self.capacity
+            pl.when(block >= finding)(lambda: check_share(verdicts, block - finding, side, long=self.longest))
             if finding:
                 pl.when(block < finding)(lambda: find(block, offsets, owners))
 
-        finding = ceil_div(self.chunks, THREADS)
-        results = [Shape((_CHECKING_BLOCKS,), jnp.int32), Shape((max(self.chunks, 1),), jnp.int32)]
-        blocks = finding + _CHECKING_BLOCKS
-        return Survey(offsets, *launch("survey", kernel, [offsets], results, blocks=blocks, scratch=[exchange.SCRATCH]))
+        finding, checking = ceil_div(self.chunks, THREADS), shares_of(offsets)
+        results = [Shape((checking,), jnp.int32), Shape((max(self.chunks, 1),), jnp.int32)]
+        return Survey(offsets, *launch("survey", kernel, [offsets], results, blocks=finding + checking))

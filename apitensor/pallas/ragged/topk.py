@@ -1,8 +1,8 @@
 """The means of each row's largest matches, from the matrices in memory or straight from the products.
 
-A tile is some rows of one pair's matrix, whose columns stream past. Each thread sorts the columns that it holds into
-short lists of its own, with no exchange between threads; the lists are merged once, at the end. Integer arithmetic
-limits the speed: about two operations for each entry and rank, and five when the winners are wanted too.
+A tile is some rows of one pair's matrix, whose columns stream past. Each thread merges the columns that it holds into
+short lists of its own by a sorting network; the threads' lists are merged once, at the end. Comparisons limit the
+speed: for five ranks about six operations for each entry, and twenty with the winners.
 """
 
 import functools
@@ -12,28 +12,50 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from apitensor._formula.scalar_function import ScalarFunction
-from apitensor.pallas.arithmetic import ceil_div
+from apitensor.pallas.arithmetic import Index, ceil_div
+from apitensor.pallas.mosaic.assembly import THREADS
+from apitensor.pallas.mosaic.exchange import from_thread
 from apitensor.pallas.mosaic.launch import first_that_fits
+from apitensor.pallas.mosaic.maths import on_each
 from apitensor.pallas.mosaic.memory import Buffer
 from apitensor.pallas.mosaic.patches import Patches, Window
-from apitensor.pallas.mosaic.registers import STRIP, across_rows, column_numbers, cut, full, row_numbers, where
-from apitensor.pallas.mosaic.tiles import Ring
+from apitensor.pallas.mosaic.registers import (
+    WARP,
+    by_column,
+    full,
+    own_columns,
+    own_rows,
+    rearranged,
+    repeated,
+    split,
+    steps_and_threads,
+    where,
+)
+from apitensor.pallas.mosaic.tiles import Ring, Rows
 from apitensor.pallas.ragged.pairs import PairShape
-from apitensor.pallas.ragged.products import Stream, activator, as_operands, has_long_x, projection_rows
+from apitensor.pallas.ragged.products import (
+    activator,
+    as_operands,
+    projected_rows,
+    projection_options,
+    projection_rows,
+)
 from apitensor.pallas.ragged.ranking import LOWEST_KEY, from_key, to_key, top_means
 from apitensor.pallas.ragged.schedule import Pair, Plan, Tiling, launch_tiles
 
-# Tuned on an H100, on the benchmark's workloads. The first is by whether x is long.
-_FROM_PRODUCTS = {False: Tiling(64, 32, slots=3, on_a_core=5), True: Tiling(64, 64, waves=2)}
+# Tuned on an H200, on the benchmark's workloads.
+_FROM_PRODUCTS = Tiling(64, 64, slots=3)
 _FROM_MEMORY = Tiling(64, 32, slots=3, on_a_core=4)
 
-# An entry of the lists: its keys [rows, STRIP], and then its columns if the winners are wanted.
+# An entry of the lists: its score, or if the winners are wanted its key and its column.
 Entry = tuple[jax.Array, ...]
-# (pair, add, lists, scratch, *operands) -> the lists after add(first column, scores, lists) along the tile's rows
-Source = Callable[..., list[Entry]]
+# (pair, add, lists, scratch, *operands) -> the lists after add(first column, scores, lists) along the tile's rows, the
+# steps for `launch_tiles`, and where the tile's rows lie in the projection
+Source = Callable[..., tuple[list[Entry], Index | None, Rows]]
 
 
 def pool_products(
@@ -47,35 +69,38 @@ def pool_products(
     shape: PairShape,
     **params: Any,
 ) -> list[jax.Array]:
-    def source(pair: Pair, add: Any, lists: Any, stream: Stream, projection: Buffer, y: Buffer, captured: Any) -> Any:
-        activate, rows = activator(activation, captured), pair.x_length * shape.channels - pair.first
-        sides = (projection, projection_rows(pair, pair.first, shape.channels), rows), (y, pair.y_start, pair.y_length)
-        return stream.row_products(*sides, precision, lambda at, scores, lists: add(at, activate(scores), lists), lists)
+    def source(pair: Pair, add: Any, lists: Any, products: Any, projection: Buffer, y: Buffer, captured: Any) -> Any:
+        activate, left = activator(activation, captured), projected_rows(projection, shape.channels)
 
-    tiling = _FROM_PRODUCTS[has_long_x(shape, len(x_offsets) - 1)]
-    operands = (projection, y, as_operands(captured))
-    stream = first_that_fits(
-        Stream.options(projection, y, rows=tiling.rows, columns=tiling.columns, slots=tiling.slots)
+        def add_activated(first: jax.Array, scores: jax.Array, lists: Any) -> Any:
+            return add(first, activate(scores), lists)
+
+        return *products.pair_products(pair, left, y, precision, add_activated, lists), left(pair)[1]
+
+    tiling = _FROM_PRODUCTS
+    operands, scratch = (
+        (projection, y, as_operands(captured)),
+        first_that_fits(projection_options(projection, y, tiling)),
     )
-    return _pool("match_topk", source, operands, (x_offsets, y_offsets), tiling, stream, shape=shape, **params)
+    return _pool("match_topk", source, operands, (x_offsets, y_offsets), tiling, scratch, shape=shape, **params)
 
 
 def pool_matrices(matrices: jax.Array, *offsets: jax.Array, shape: PairShape, **params: Any) -> list[jax.Array]:
     tiling = _FROM_MEMORY
 
     def source(pair: Pair, add: Any, lists: Any, patches: Patches, matrices: Buffer) -> Any:
-        def window(step: jax.Array) -> Window:
-            column, rows = step * tiling.columns, pair.x_length * shape.channels - pair.first
-            first = pair.entry_start + pair.first * pair.y_length + column
-            return Window(first, pair.y_length, rows, pair.y_length - column)
+        rows = pair.x_length * shape.channels - pair.first
+        window = Window(pair.entry_start + pair.first * pair.y_length, pair.y_length, rows, pair.y_length)
 
         def add_step(step: jax.Array, lists: Any) -> Any:
-            scores = patches.read(ring.take(step), matrices, window(step))
+            scores = patches.read(ring.take(step), matrices, window)
             return add(step * tiling.columns, scores.astype(jnp.float32), lists)
 
         steps = ceil_div(pair.y_length, tiling.columns)
-        ring = Ring(steps, lambda step, slot: patches.fetch(slot, matrices, window(step)), [patches])
-        return lax.fori_loop(0, steps, add_step, lists)
+        ring = Ring(
+            steps, lambda step, slot: patches.fetch(slot, matrices, window, 0, step * tiling.columns), [patches]
+        )
+        return lax.fori_loop(0, steps, add_step, lists), None, projection_rows(pair, pair.first, shape.channels)
 
     patches = Patches.of(matrices, slots=tiling.slots, rows=tiling.rows, columns=tiling.columns)
     return _pool("topk_mean", source, (matrices,), offsets, tiling, patches, shape=shape, **params)
@@ -94,56 +119,68 @@ def _pool(
     ks: tuple[int, ...],
 ) -> list[jax.Array]:
     """The means ``[projection rows, len(ks)]``, and if wanted the winning rows of y, ``[ranks, projection rows]``."""
-    ranks, strip = shape.ranks(ks), (tiling.rows, STRIP)
+    ranks, has_winners, own = shape.ranks(ks), len(results) > 1, tiling.rows // WARP
+    absent = np.int32(LOWEST_KEY) if has_winners else np.float32(-np.inf)
 
-    def pool_rows(pair: Pair, _: jax.Array, *buffers: Any) -> None:
+    def merged(lists: list[Entry], *others: list[Entry]) -> list[Entry]:
+        return on_each(lambda lists, others: _largest(ranks, [lists, _largest(ranks, others)]), lists, others)
+
+    def pool_rows(pair: Pair, _: jax.Array, *buffers: Any) -> Index | None:
         means, *winners, scratch = buffers[len(operands) :]
 
         def add(first: jax.Array, scores: jax.Array, lists: list[Entry]) -> list[Entry]:
-            columns = first + column_numbers(scores.shape)
-            keys = where(columns < pair.y_length, to_key(scores), LOWEST_KEY)
-            for entry in zip(*(cut(x, STRIP) for x in (keys, columns)[: len(results)]), strict=True):
-                lists = _insert(lists, entry)
-            return lists
+            values, columns = by_column(scores), repeated(first + own_columns(scores.shape[1]), own)
+            values = to_key(values) if has_winners else values
+            is_whole = first + scores.shape[1] <= pair.y_length
+            values = lax.cond(is_whole, lambda: values, lambda: where(columns < pair.y_length, values, absent))
+            entries = [[x] for x in zip(*(split(x, 0) for x in (values, columns)[: len(results)]), strict=True)]
+            return merged(lists, *entries)
 
-        nothing = (full(strip, LOWEST_KEY, jnp.int32),) * len(results)
-        best = source(pair, add, [nothing] * ranks, scratch, *buffers[: len(operands)])
-        row, rows = row_numbers(strip), projection_rows(pair, pair.first, shape.channels)
-        targets = rows(row) if callable(rows) else rows + row
-        writes = (pair.first + row < pair.x_length * shape.channels) & (column_numbers(strip) == 0)
+        nothing = (full((1, THREADS, own), absent, absent.dtype),) * len(results)
+        best, steps, rows = source(pair, add, [nothing] * ranks, scratch, *buffers[: len(operands)])
+        for distance in (1, 2):
+            best = merged(best, jax.tree.map(functools.partial(from_thread, mode="bfly", distance=distance), best))
+        best = jax.tree.map(lambda x: rearranged(x, (own, THREADS, 1), np.arange(own)), best)
+        step, thread = steps_and_threads(own)
+        targets = rows(own_rows(step)) if callable(rows) else rows + own_rows(step)
+        writes = (pair.first + own_rows(step) < pair.x_length * shape.channels) & (thread & 3 == 0)
         largest = []
-        for rank in range(ranks):
-            (key, column), best = _take_largest(best)
-            largest.append(where(key == LOWEST_KEY, 0, from_key(key)))
+        for rank, (value, *column) in enumerate(best):
+            exists = full(value.shape, rank < pair.y_length, bool)
+            largest.append(where(exists, from_key(value) if has_winners else value, 0))
             for out in winners:
-                out.store(rank, targets, value=where(key == LOWEST_KEY, -1, pair.y_start + column), mask=writes)
+                out.store(rank, targets, value=where(exists, pair.y_start + column[0], -1), mask=writes)
         for index, mean in enumerate(top_means(largest, ks)):
             means.store(targets, index, value=mean, mask=writes)
+        return steps
 
     plan = Plan(shape, len(offsets[0]) - 1, tiling, "rows")
     return launch_tiles(name, pool_rows, operands, list(results), offsets, plan, scratch=[scratch], fills="rows")
 
 
-def _insert(lists: list[Entry], new: Entry) -> list[Entry]:
-    """Descending lists with one more entry each, and their last dropped. It goes behind those that it equals."""
-    if len(new) == 1:
-        # Each place takes the median of its neighbour ahead, itself and the newcomer.
-        ahead = [new[0], *(lax.min(keys, new[0]) for (keys,) in lists[:-1])]
-        return [(lax.max(keys, other),) for (keys,), other in zip(lists, ahead, strict=True)]
-    beats = [lax.gt(new[0], entry[0]) for entry in lists]
-    arriving = [new, *(_choose(beaten, entry, new) for beaten, entry in zip(beats, lists[:-1], strict=False))]
-    return [_choose(*choice) for choice in zip(beats, arriving, lists, strict=True)]
+def _largest(count: int, lists: Sequence[list[Entry]]) -> list[Entry]:
+    """The first ``count`` of descending lists."""
+    if len(lists) == 1:
+        return lists[0]
+    half = len(lists) // 2
+    return _merge(_largest(count, lists[:half]), _largest(count, lists[half:]))[:count]
 
 
-def _take_largest(lists: list[Entry]) -> tuple[Entry, list[Entry]]:
-    """For each row, the key and column of the best entry of all its lists, and the lists without it."""
-    keys = lists[0][0]
-    order = lists[0][1] if len(lists[0]) > 1 else column_numbers(keys.shape)
-    key = across_rows(jnp.max, keys)
-    first = across_rows(jnp.min, where(keys == key, order, jnp.iinfo(jnp.int32).max))
-    advance = functools.partial(_choose, order == first)
-    return (key, first), [advance(behind, entry) for entry, behind in itertools.pairwise(lists)]
+def _merge(a: list[Entry], b: list[Entry]) -> list[Entry]:
+    """Batcher's odd-even merge."""
+    if not (a and b):
+        return a or b
+    if len(a) == len(b) == 1:
+        return _in_order(a[0], b[0])
+    (first, *even), odd = _merge(a[::2], b[::2]), _merge(a[1::2], b[1::2])
+    return [first, *itertools.chain(*map(_in_order, odd, even)), *odd[len(even) :], *even[len(odd) :]]
 
 
-def _choose(condition: jax.Array, chosen: Entry, other: Entry) -> Entry:
-    return tuple(lax.select(condition, a, b) for a, b in zip(chosen, other, strict=True))
+def _in_order(a: Entry, b: Entry) -> list[Entry]:
+    if len(a) == 1:  # A NaN takes both places, but every mean is NaN then anyway.
+        return [(lax.max(a[0], b[0]),), (lax.min(a[0], b[0]),)]
+    is_first = (a[0] > b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
+    return [
+        (lax.max(a[0], b[0]), lax.select(is_first, a[1], b[1])),
+        (lax.min(a[0], b[0]), lax.select(is_first, b[1], a[1])),
+    ]

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from apitensor.pallas.arithmetic import ceil_div, div_rem, power_of_two_from, round_up
+from apitensor.pallas.arithmetic import Index, ceil_div, div_rem, power_of_two_from, round_up
 from apitensor.pallas.codes import WORD_BITS, code_at
 from apitensor.pallas.mosaic.assembly import THREADS
 from apitensor.pallas.mosaic.launch import launch
@@ -39,10 +39,9 @@ from apitensor.pallas.ragged.products import piece_width
 from apitensor.pallas.ragged.schedule import Pair, Plan, Tiling, launch_tiles
 
 # Tuned on an H100, on the benchmark's workloads.
-_GATHERED_AT_ONCE = 8  # ranks, so that their loads overlap
+_GATHERED_AT_ONCE = 4  # ranks, so that their loads overlap
 _FEWEST_BLOCKS, _FEWEST_RANKS_PER_BLOCK = 4096, 32
-# By whether there are many rows to sum over, and they are short.
-_TO_Y = {False: Tiling(32, 64, slots=3, on_a_core=3), True: Tiling(128, 64, on_a_core=2, waves=4, team=1)}
+_TO_Y = Tiling(32, 64, slots=3, on_a_core=3)
 
 
 def row_gradient(
@@ -71,17 +70,22 @@ def row_gradient(
         row, column = down * rows + row, (piece * across + vector) * length
         real, first = (row < count) & (column < width), run * run_length
 
-        def add_ranks(step: jax.Array, total: jax.Array) -> jax.Array:
-            asked = [(rank, real & (rank < ranks)) for rank in (first + step * together + i for i in range(together))]
-            found = [(winners.load(rank, row, mask=on), weights.load(rank, row, mask=on), on) for rank, on in asked]
-            terms = []
-            for source, weight, on in found:
-                on &= (source >= 0) & (source < capacity)
-                terms.append((where(on, weight, 0), y.load(source, column, mask=on, length=length)))
-            return sum((repeated(a.astype(jnp.float32), length * each) * widened(b) for a, b in terms), start=total)
+        def listed(turn: Index) -> list[tuple[jax.Array, jax.Array]]:
+            asked = [(rank, real & (rank < ranks)) for rank in (first + turn * together + i for i in range(together))]
+            return [(winners.load(rank, row, mask=on, fill=-1), weights.load(rank, row, mask=on)) for rank, on in asked]
 
-        steps = ceil_div(jnp.minimum(run_length, ranks - first), together)
-        total = lax.fori_loop(0, steps, add_ranks, full((1, THREADS, length * each), 0, jnp.float32))
+        def add_ranks(turn: jax.Array, state: Any) -> Any:
+            total, terms = state[0], []
+            for source, weight in state[1]:
+                on = (source >= 0) & (source < capacity)
+                terms.append((where(on, weight, 0), y.load(source, column, mask=on, length=length)))
+            following = listed(turn + 1) if ranks > together else state[1]
+            return sum(
+                (repeated(a.astype(jnp.float32), length * each) * widened(b) for a, b in terms), start=total
+            ), following
+
+        turns = ceil_div(jnp.minimum(run_length, ranks - first), together)
+        total = lax.fori_loop(0, turns, add_ranks, (full((1, THREADS, length * each), 0, jnp.float32), listed(0)))[0]
         sums.store(run, row, column * each, value=total, mask=real, length=length * each)
 
     sums = jax.ShapeDtypeStruct((runs, count, width * each), dtype if runs == 1 else jnp.float32)
@@ -89,18 +93,12 @@ def row_gradient(
     return sums[0] if runs == 1 else sums.sum(0).astype(dtype)
 
 
-class _Mentions(NamedTuple):
+class Mentions(NamedTuple):
     """Where each document is named among the candidates."""
 
+    query_offsets: Any
     places: Any  # in the flattened candidates, by document
     offsets: Any  # of each document's places
-    query_offsets: Any
-
-
-def _mentions(query_offsets: jax.Array, candidates: jax.Array, *, count: int) -> _Mentions:
-    ids, places = lax.sort((candidates.ravel(), lax.iota(jnp.int32, candidates.size)), is_stable=True)
-    offsets = jnp.searchsorted(ids, lax.iota(jnp.int32, count + 1), method="scan_unrolled")
-    return _Mentions(places, offsets.astype(jnp.int32), query_offsets)
 
 
 def y_gradient(
@@ -109,24 +107,23 @@ def y_gradient(
     winners: jax.Array,
     x_offsets: jax.Array,
     y_offsets: jax.Array,
-    *naming: jax.Array,
+    mentions: Mentions | None,
+    *,
     result: jax.ShapeDtypeStruct,
     shape: PairShape,
-    all_against_all: bool,
     precision: Any,
 ) -> jax.Array:
     """``weights[k, r] * rows[r]`` added to row ``winners[k, r]``, for all k and r.
 
-    Within pairs, the winners of a pair's rows lie in its y. All against all, ``winners[k]`` lie in sequence k of y,
-    and ``x_offsets`` is ``[0, ..., 0, the number of real rows]``. If ``naming`` is the offsets of queries among
-    the rows and their candidates, a query's ``winners[k]`` lie in its k-th candidate instead.
+    The winners of a pair's rows lie in its y. With ``mentions``, a query's ``winners[k]`` lie in its k-th candidate
+    instead, and ``x_offsets`` is ``[0, ..., 0, the number of real rows]``.
     """
-    tiling = _TO_Y[all_against_all and not naming and rows.dtype.itemsize == 2]
+    tiling = _TO_Y
     width = piece_width(rows.shape[1], rows.dtype)
-    ranks, depth = 1 if all_against_all else len(weights), tiling.rows
+    ranks, depth = 1 if mentions else len(weights), tiling.rows
     listed = round_up(ranks * depth, THREADS)  # winners or weights, in a slot
 
-    def sum_over_rows(pair: Pair, piece: jax.Array, sources: Any, x_offsets: Buffer, mentions: Any, *rest: Any) -> None:
+    def sum_over_rows(pair: Pair, piece: jax.Array, sources: Any, mentions: Any, *rest: Any) -> None:
         (out, *scratch, outbox), total = rest, full((tiling.columns, width), 0, jnp.float32)
         add = functools.partial(add_rows, pair, piece, *sources, *scratch)
 
@@ -138,8 +135,6 @@ def y_gradient(
         if mentions is not None:
             first, end = (mentions.offsets.load(pair.number + i) for i in (0, 1))
             total = lax.fori_loop(first, end, add_query, total)
-        elif all_against_all:
-            total = add(0, x_offsets.load(len(x_offsets) - 1), pair.number, total)
         else:
             total = add(pair.x_start * shape.channels, pair.x_length * shape.channels, 0, total)
         outbox.store_rows(out, pair.y_start + pair.first, pair.y_length - pair.first, piece, total)
@@ -176,10 +171,10 @@ def y_gradient(
     return launch_tiles(
         "winners_y_gradient",
         sum_over_rows,
-        ((lists, rows), x_offsets, _mentions(*naming, count=len(y_offsets) - 1) if naming else None),
+        ((lists, rows), mentions),
         result,
         (x_offsets, y_offsets),
-        Plan(shape, len(x_offsets) - 1, tiling, "y_rows", takes_equal_steps=all_against_all),
+        Plan(shape, len(x_offsets) - 1, tiling, "y_rows", takes_equal_steps=bool(mentions)),
         scratch=([Shared((tiling.slots * listed,), x.dtype) for x in lists], tiles, Outbox.of(result)),
         fills="y_rows",
         parts=ceil_div(rows.shape[1], width),

@@ -101,7 +101,7 @@ def _match_kernel(
     if activation is not None and maths.why_not_in_kernel(activation):
         scores = _match_kernel(x, w, y, *rest[:2], activation=None, result=_unrounded(result), **params)
         return _finish(scores, *rest, activation=activation, result=result, shape=params["shape"])
-    if kernel.projects_well(x, w, params["shape"], pairs=len(rest[0]) - 1):
+    if kernel.projects_well(x, w, params["shape"], len(rest[0]) - 1, params["precision"]):
         return kernel.project_and_match(x, w, y, *rest, activation=activation, result=result, **params)
     projection = project(x, w, params["precision"])
     return kernel.match_projected(projection, y, *rest, activation=activation, result=result, **params)

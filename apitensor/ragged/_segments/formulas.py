@@ -37,7 +37,8 @@ def _bound(dtype: DType, kind: Kind) -> Any:
 @functools.cache
 def reduction(kind: Kind, dtype: DType, with_winners: bool) -> Formula:
     """With a result of ``dtype``. The winner is the first row that holds the extreme, or a NaN."""
-    held = int32 if dtype.kind in "biu" and dtype.itemsize < 4 else working_dtype(dtype)
+    held = int32 if dtype.kind in "biu" and dtype.itemsize < 4 else dtype
+    held = working_dtype(held) if kind in ("sum", "mean") else held
 
     def terms(row: jax.Array, x: jax.Array) -> Terms:
         return [x.astype(held), row][: 1 + with_winners]
@@ -70,20 +71,21 @@ def softmax(kind: Softmax, dtype: DType) -> Formula:
     held = working_dtype(dtype)
 
     def terms(_: jax.Array, x: jax.Array) -> Terms:
-        return [x.astype(held), jnp.ones((), held)]
+        return [x, jnp.ones((), held)]
 
     def weigh(x: jax.Array, weight: jax.Array, top: jax.Array) -> jax.Array:
-        return weight * jnp.exp(x - jnp.maximum(top, jnp.finfo(held).min))  # A start of -inf alone must not give NaN.
+        top = jnp.maximum(top.astype(held), jnp.finfo(held).min)  # A start of -inf alone must not give NaN.
+        return weight * jnp.exp(x.astype(held) - top)
 
     def summarise(_: jax.Array, top: jax.Array, total: jax.Array) -> Terms:
-        return [top, jnp.reciprocal(total) if kind == "softmax" else jnp.log(total)]
+        return [top.astype(held), jnp.reciprocal(total) if kind == "softmax" else jnp.log(total)]
 
     def spread(_: jax.Array, top: jax.Array, scale: jax.Array, x: jax.Array) -> jax.Array:
         below = x.astype(held) - top
         return jnp.exp(below) * scale if kind == "softmax" else below - scale
 
     return Formula(
-        kind, summarise, terms, ("max", "add"), (np.asarray(-np.inf, held), np.zeros((), held)), -np.inf, weigh, spread
+        kind, summarise, terms, ("max", "add"), (np.asarray(-np.inf, dtype), np.zeros((), held)), -np.inf, weigh, spread
     )
 
 

@@ -15,7 +15,7 @@ from apitensor._array.dtypes import BOOLEAN, NARROW, REAL, DType, rank_of
 from apitensor._primitive.definition import Rules, Shape, define_primitive, jvp_through
 from apitensor._primitive.sharding import Axes
 from apitensor.pallas.ragged.pairs import MOST_ENTRIES
-from apitensor.ragged._offsets import map_rows
+from apitensor.ragged._offsets import grouped, map_rows
 from apitensor.ragged._segments import formulas, xla
 from apitensor.ragged._segments.formulas import Kind, Slope, Softmax
 
@@ -181,7 +181,7 @@ def _move(
         return (xla.move_back if is_summing else xla.move)(values, source_offsets, offsets, ids, capacity)
     from apitensor.pallas.ragged.move import move
 
-    sources = xla.grouped(ids, len(offsets) - 1) if is_summing else (ids, None)
+    sources = grouped(ids, len(offsets) - 1) if is_summing else (ids, None)
     return move(values, source_offsets, offsets, *sources, capacity=capacity)
 
 

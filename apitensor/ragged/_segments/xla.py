@@ -10,7 +10,7 @@ from jax import lax
 
 from apitensor._array.dtypes import working_dtype
 from apitensor.pallas.ragged.segment_formula import Formula, Reduction, Terms
-from apitensor.ragged._offsets import missing_unless, offsets_hold, running_total, take_rows
+from apitensor.ragged._offsets import grouped, missing_unless, offsets_hold, take_rows
 
 _SHORTEST_CHUNK = 1024
 _DROPPING: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
@@ -70,11 +70,11 @@ def _for_rows(per_sequence: jax.Array, ids: jax.Array) -> jax.Array:
 def _totals(formula: Formula, values: Sequence[jax.Array], ids: jax.Array, offsets: jax.Array) -> Terms:
     assert formula.terms is not None
     terms = [jnp.broadcast_to(x, values[0].shape) for x in formula.terms(_rows(len(ids)), *values)]
-    first = _reduced(formula.reductions[0], formula.identities[0], terms[0], ids, offsets)
-    if formula.weigh is None:
-        return [first]
-    weighed = formula.weigh(*terms, _for_rows(first, ids))
-    return [first, _reduced(formula.reductions[1], formula.identities[1], weighed, ids, offsets)]
+    totals: list[jax.Array] = []
+    for reduction, identity in zip(formula.reductions, formula.identities, strict=True):
+        counted = formula.counted(terms, [_for_rows(x, ids) for x in totals])
+        totals.append(_reduced(reduction, identity, counted, ids, offsets))
+    return totals
 
 
 def _summary(formula: Formula, totals: Terms, offsets: jax.Array) -> Terms:
@@ -118,12 +118,6 @@ def _origins(source_offsets: jax.Array, offsets: jax.Array, ids: jax.Array | Non
 def move(values: jax.Array, source_offsets: jax.Array, offsets: jax.Array, ids: Any, capacity: int) -> jax.Array:
     rows = take_rows(values, *_origins(source_offsets, offsets, ids, capacity))
     return missing_unless(offsets_hold(offsets, capacity), rows)
-
-
-def grouped(ids: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
-    """The places that hold 0, then those that hold 1, and so on, with the offsets of these groups."""
-    sizes = jnp.zeros(count, jnp.int32).at[ids].add(1, **_DROPPING)
-    return jnp.argsort(ids, stable=True).astype(jnp.int32), running_total(sizes)
 
 
 def move_back(values: jax.Array, source_offsets: jax.Array, offsets: jax.Array, ids: Any, capacity: int) -> jax.Array:

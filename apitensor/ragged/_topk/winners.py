@@ -16,7 +16,7 @@ from apitensor._primitive.definition import Shape
 from apitensor.pallas.codes import unpack
 from apitensor.pallas.ragged.pairs import PairShape
 from apitensor.ragged._match.xla import gather_rows
-from apitensor.ragged._offsets import missing_unless, pairs_hold, take_rows
+from apitensor.ragged._offsets import grouped, missing_unless, pairs_hold, take_rows
 from apitensor.ragged._trilinear import TrilinearForm, why_no_product_kernel
 
 MOST_RANKS_IN_KERNEL = 16  # Each rank takes registers, and code of its own.
@@ -102,10 +102,15 @@ def _why_no_y_gradient(weights: Shape, *others: Shape, all_against_all: bool, **
     return f"the kernel takes k up to {MOST_RANKS_IN_KERNEL}"
 
 
-def _y_gradient_kernel(*operands: jax.Array, bits: None, **params: Any) -> Any:
-    from apitensor.pallas.ragged.winners import y_gradient
+def _y_gradient_kernel(*operands: Any, bits: None, all_against_all: bool, shape: PairShape, **params: Any) -> Any:
+    from apitensor.pallas.ragged.maxsim_gradient import document_gradient
+    from apitensor.pallas.ragged.winners import Mentions, y_gradient
 
-    return y_gradient(*operands, **params)
+    weights, rows, winners, x_offsets, y_offsets, *naming = operands
+    if all_against_all and not naming:
+        return document_gradient(weights, rows, winners, x_offsets[-1], y_offsets, **params)
+    mentions = Mentions(naming[0], *grouped(naming[1].ravel(), len(y_offsets) - 1)) if naming else None
+    return y_gradient(weights, rows, winners, x_offsets, y_offsets, mentions, shape=shape, **params)
 
 
 _form = TrilinearForm()
