@@ -8,7 +8,8 @@ import pytest
 from apitensor.pallas.mosaic.exchange import SCRATCH, pick, running_sums
 from apitensor.pallas.mosaic.launch import InPlace, launch
 from apitensor.pallas.mosaic.memory import synchronise
-from apitensor.pallas.mosaic.patches import Outbox, Patches, Window
+from apitensor.pallas.mosaic.outbox import Outbox
+from apitensor.pallas.mosaic.patches import Patches, Window
 from apitensor.pallas.mosaic.registers import across_rows, column_numbers, lanes, row_numbers
 from apitensor.pallas.mosaic.tiles import Ring, Tiles
 

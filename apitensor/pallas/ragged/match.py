@@ -20,29 +20,18 @@ from apitensor._formula.scalar_function import ScalarFunction
 from apitensor.pallas.arithmetic import Index, div_rem, round_up
 from apitensor.pallas.mosaic.launch import first_that_fits
 from apitensor.pallas.mosaic.memory import Buffer
-from apitensor.pallas.mosaic.patches import Outbox
+from apitensor.pallas.mosaic.outbox import Outbox
 from apitensor.pallas.mosaic.product import is_by_wgmma, paired_column
 from apitensor.pallas.mosaic.tiles import DEPTH, Tile, Tiles
+from apitensor.pallas.ragged.chains import Chain, projected_rows, projection_options
 from apitensor.pallas.ragged.pairs import PairShape
-from apitensor.pallas.ragged.products import (
-    WIDEST_PIECE,
-    Chain,
-    Side,
-    activator,
-    as_operands,
-    has_long_x,
-    piece_width,
-    projected_rows,
-    projection_options,
-)
+from apitensor.pallas.ragged.products import WIDEST_PIECE, activator, as_operands, has_long_x, piece_width
 from apitensor.pallas.ragged.schedule import Pair, Plan, Tiling, launch_tiles
+from apitensor.pallas.ragged.streams import Side
 
 # Tuned on an H200, on the benchmark's workloads. They are by the size of an element.
 _PROJECTED = {2: Tiling(64, 64, slots=3, on_a_core=3, span=512, overhead=1), 4: Tiling(64, 64, slots=3, span=512)}
-_PROJECTING = {
-    2: Tiling(64, 64, slots=4, span=512, team=2),
-    4: Tiling(64, 64, span=512, team=2),
-}
+_PROJECTING = {2: Tiling(64, 64, slots=4, span=512, team=2), 4: Tiling(64, 64, span=512, team=2)}
 
 
 def projects_well(x: jax.Array, w: jax.Array, shape: PairShape, pairs: int, precision: Any) -> bool:

@@ -14,12 +14,14 @@ from jax import lax
 from apitensor.pallas.arithmetic import ceil_div
 from apitensor.pallas.mosaic.launch import first_that_fits
 from apitensor.pallas.mosaic.memory import Buffer
-from apitensor.pallas.mosaic.patches import Outbox, Patches, Window
+from apitensor.pallas.mosaic.outbox import Outbox
+from apitensor.pallas.mosaic.patches import Patches, Window
 from apitensor.pallas.mosaic.product import product
 from apitensor.pallas.mosaic.registers import full
 from apitensor.pallas.mosaic.tiles import Tiles
+from apitensor.pallas.ragged.chains import linked_ring
 from apitensor.pallas.ragged.pairs import PairShape
-from apitensor.pallas.ragged.products import has_long_x, linked_ring, piece_width, projection_rows
+from apitensor.pallas.ragged.products import has_long_x, piece_width, projection_rows
 from apitensor.pallas.ragged.schedule import Extent, Pair, Plan, Tiling, launch_tiles
 
 # Tuned on an H200, on the benchmark's workloads. Short sums, and float32, take half as many terms in a step.

@@ -7,7 +7,7 @@ few.
 """
 
 import dataclasses
-import functools
+import itertools
 from typing import Any, NamedTuple
 
 import jax
@@ -38,24 +38,25 @@ from apitensor.pallas.mosaic.registers import (
     where,
 )
 from apitensor.pallas.ragged.offsets import GOOD, check_share, worst
-from apitensor.pallas.ragged.products import Stream
+from apitensor.pallas.ragged.products import DEEPEST_PIECE_BYTES
 from apitensor.pallas.ragged.search import PADDING, Search
+from apitensor.pallas.ragged.streams import Stream
 
 
 class _Tuning(NamedTuple):
+    tokens: int = 256  # at most; their products fill the registers
     columns: int = 64
-    slots: int = 3
+    deepest: int = DEEPEST_PIECE_BYTES
     longest_run: int = WARP  # Each of its threads holds the end of one document.
     # As many blocks as run at once would end far apart, so the last ones' work is cut into shorter runs.
     last_shorter_by: int = 4
-    tokens: int = 256
-    deepest: int = 256
 
 
-# Tuned on an H100, on the benchmark's two workloads.
+# Tuned on an H200, on the benchmark's workloads.
 _MANY_TOKENS = _Tuning()
-_WIDE = _Tuning(tokens=128, columns=128, deepest=128)
+_WIDE = _Tuning(tokens=128, columns=128, deepest=128)  # If both sides stream, a square reads least.
 _FEW_TOKENS = _Tuning(longest_run=2, last_shorter_by=2)  # Blocks then read neighbouring memory.
+_SLOTS = 3
 _NEVER = 2**31 - 1  # the end of what follows a run
 _GROUP = 16  # columns of a tile; only a group in which a document ends is masked
 _FEWEST_BLOCKS, _MOST_ON_A_CORE = 1024, 4
@@ -77,22 +78,15 @@ class _Runs:
 
 def _plan(queries: jax.Array, documents: jax.Array, count: int) -> tuple[Stream, _Runs]:
     """Tall tiles read the documents fewer times, and long runs the queries."""
-    is_wide = documents.shape[1] * documents.dtype.itemsize > 256
+    is_wide = documents.shape[1] * documents.dtype.itemsize > DEEPEST_PIECE_BYTES
     tuning = _FEW_TOKENS if len(queries) <= FRAGMENT_ROWS else _WIDE if is_wide else _MANY_TOKENS
     tokens = max(FRAGMENT_ROWS, min(tuning.tokens, power_of_two_from(len(queries))))
 
     # One block's maxima are taken while another's products run, so two should fit on a core.
     heights = [tokens >> halvings for halvings in range(3) if tokens >> halvings >= FRAGMENT_ROWS]
-    options = functools.partial(
-        Stream.options,
-        queries,
-        documents,
-        columns=tuning.columns,
-        slots=tuning.slots,
-        deepest=tuning.deepest,
-        is_dense=True,
-    )
-    chosen = first_that_fits(stream for rows in heights for stream in options(rows=rows))
+    sizes = {"columns": tuning.columns, "slots": _SLOTS, "deepest": tuning.deepest}
+    options = (Stream.options(queries, documents, rows=rows, is_dense=True, **sizes) for rows in heights)
+    chosen = first_that_fits(itertools.chain.from_iterable(options))
     token_tiles = ceil_div(len(queries), chosen.kept.rows)
     long = max(1, min(tuning.longest_run, count * token_tiles // _FEWEST_BLOCKS))
     long_runs = max(0, count // long - resident_blocks(chosen, _MOST_ON_A_CORE) // token_tiles)

@@ -18,7 +18,7 @@ from apitensor.pallas.mosaic.assembly import THREADS, Shape
 from apitensor.pallas.mosaic.exchange import largest
 from apitensor.pallas.mosaic.launch import first_that_fits, launch
 from apitensor.pallas.mosaic.memory import Buffer
-from apitensor.pallas.mosaic.patches import Outbox
+from apitensor.pallas.mosaic.outbox import Outbox
 from apitensor.pallas.mosaic.product import product
 from apitensor.pallas.mosaic.registers import full, lanes, lanes_over, row_numbers, where
 from apitensor.pallas.mosaic.tiles import STRIP_BYTES, Ring, Tiles

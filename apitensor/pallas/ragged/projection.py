@@ -12,11 +12,12 @@ from jax import lax
 from apitensor.pallas.arithmetic import ceil_div, div_rem, round_up
 from apitensor.pallas.mosaic.launch import first_that_fits, launch, resident_blocks
 from apitensor.pallas.mosaic.memory import Buffer
-from apitensor.pallas.mosaic.patches import Outbox
+from apitensor.pallas.mosaic.outbox import Outbox
 from apitensor.pallas.mosaic.product import product
 from apitensor.pallas.mosaic.registers import FRAGMENT_ROWS, column_numbers, full, row_numbers
 from apitensor.pallas.mosaic.tiles import DEPTH, STRIP_BYTES, Ring, Tiles
-from apitensor.pallas.ragged.products import WIDEST_PIECE, Stream, piece_depth, piece_width
+from apitensor.pallas.ragged.products import WIDEST_PIECE, piece_depth, piece_width
+from apitensor.pallas.ragged.streams import Stream
 
 # Tuned on an H100, on the benchmark's workloads.
 _PROJECTING_SLOTS, _PROJECTING_ON_A_CORE = 2, 3

@@ -155,6 +155,7 @@ def launch_tiles(
 
     A block keeps to one part, and may ``prepare(part, ...)`` by starting copies. The pairs write the first result's
     first axis as far as their ``fills`` reach. The rest is set to 0, or the whole to NaN when the offsets are bad.
+    Work that links its rings gives the number of steps that it took.
     """
     results = jax.tree.leaves(result)
     if not results[0].size:

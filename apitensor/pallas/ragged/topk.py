@@ -36,14 +36,9 @@ from apitensor.pallas.mosaic.registers import (
     where,
 )
 from apitensor.pallas.mosaic.tiles import Ring, Rows
+from apitensor.pallas.ragged.chains import projected_rows, projection_options
 from apitensor.pallas.ragged.pairs import PairShape
-from apitensor.pallas.ragged.products import (
-    activator,
-    as_operands,
-    projected_rows,
-    projection_options,
-    projection_rows,
-)
+from apitensor.pallas.ragged.products import activator, as_operands, projection_rows
 from apitensor.pallas.ragged.ranking import LOWEST_KEY, from_key, to_key, top_means
 from apitensor.pallas.ragged.schedule import Pair, Plan, Tiling, launch_tiles
 

@@ -19,7 +19,7 @@ from apitensor.pallas.codes import WORD_BITS, code_at
 from apitensor.pallas.mosaic.assembly import THREADS
 from apitensor.pallas.mosaic.launch import launch
 from apitensor.pallas.mosaic.memory import Buffer, Shared
-from apitensor.pallas.mosaic.patches import Outbox
+from apitensor.pallas.mosaic.outbox import Outbox
 from apitensor.pallas.mosaic.product import product
 from apitensor.pallas.mosaic.registers import (
     VECTOR_BYTES,
