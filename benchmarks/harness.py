@@ -3,9 +3,11 @@
 import dataclasses
 import importlib
 import importlib.util
+import os
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -69,7 +71,8 @@ class Result:
 
 def installed(package: str) -> Any:
     """A peer's module, or None."""
-    return importlib.import_module(package) if importlib.util.find_spec(package) else None
+    with mock.patch.dict(os.environ):  # jax-triton would empty TRITON_CACHE_DIR, without which the other peers fail.
+        return importlib.import_module(package) if importlib.util.find_spec(package) else None
 
 
 def torch_on_this_device() -> Any:
