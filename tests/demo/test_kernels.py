@@ -20,6 +20,7 @@ pytestmark = pytest.mark.kernels
 BACKWARD = {"winners_row_gradient", "winners_y_gradient", "update"}
 # Launches that belong to an operation of another name.
 PART_OF = {"schedule": None, "survey": None, "maxsim_sum": "maxsim", "sum": "reduce", "sum_chunks": "reduce"}
+PART_OF |= {"maxsim_gradient": "winners_y_gradient"}
 
 
 def test_on_a_gpu_the_kernels_run_and_the_path_lines_name_just_those(model, pairs, vocabulary):

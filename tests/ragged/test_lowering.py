@@ -66,7 +66,11 @@ def test_poolings_are_kernels_forward_and_backward(name, dtype, width):
 
     shapes = operands(dtype, width=width)
     assert name in main_kernels(lower_for_cuda(loss, *shapes))
-    backward = {"winners_row_gradient", "winners_y_gradient"} if name != "topk_mean" else {"match_y_gradient"}
+    backward = {
+        "topk_mean": {"match_y_gradient"},
+        "match_topk": {"winners_row_gradient", "winners_y_gradient"},
+        "maxsim": {"winners_row_gradient", "maxsim_gradient"},
+    }[name]
     assert {name, *backward} <= set(main_kernels(lower_for_cuda(jax.grad(loss, (0, 1, 2)), *shapes)))
 
 
