@@ -96,7 +96,7 @@ def check_offsets(function: str, argument: str, offsets: np.ndarray, capacity: i
 
 def sequence_index(function: str, index: Any, *offsets: jax.Array) -> int:
     """``index`` counted from the front, for picking one sequence, whose length must be known."""
-    if any(isinstance(x, Tracer) for x in offsets):
+    if is_traced(offsets):
         raise TypeError(f"{function}: the offsets are traced, so a sequence has no known length; use to_padded")
     index, count = as_int(function, "the index", index), len(offsets[0]) - 1
     if not -count <= index < count:

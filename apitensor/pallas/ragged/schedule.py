@@ -40,7 +40,6 @@ class Tiling:
     columns: int
     slots: int = 2  # of copies in flight
     on_a_core: int = 4  # the most blocks that its registers allow
-    waves: int = 1  # More blocks than run at once let the card even out their times.
     team: int = 4  # at most
     span: int | None = None  # the most columns for one tile, which shares a long y among blocks
     overhead: int = 2  # of a tile, in steps along the other side of its pair
@@ -160,7 +159,7 @@ def launch_tiles(
     results = jax.tree.leaves(result)
     if not results[0].size:
         return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), result)
-    resident, team = resident_blocks(scratch, plan.tiling.on_a_core) * plan.tiling.waves, plan.team
+    resident, team = resident_blocks(scratch, plan.tiling.on_a_core), plan.team
     wanted = max(ceil_div(plan.most_tiles, team), ceil_div(blocks_to_fill(results[0]), team * parts))
     shares = max(1, min(wanted, resident // (team * parts)))
     blocks, arrays = shares * team * parts, len(operands) + len(results)
