@@ -165,7 +165,7 @@ from apitensor._standard.utility import all, any, diff
 if not _typing.TYPE_CHECKING:  # A type checker would then let any name pass.
     __getattr__ = _missing
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __array_api_version__ = "2025.12"
 
 __all__ = [
