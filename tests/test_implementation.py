@@ -1,4 +1,5 @@
 import logging
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -60,6 +61,18 @@ def test_auto_logs_why_it_chose_xla_where_pallas_raises(caplog, dtype, card, rea
         with xp.implementation("pallas"), pytest.raises(NotImplementedError, match=reason):
             lower_for_cuda(total, x)
     assert reason in caplog.text
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(("capabilities", "launches"), [(("9.0", "9.0"), 1), (("9.0", "10.0"), 0), (("8.0", "8.9"), 0)])
+def test_a_process_with_two_different_gpus_takes_xla(monkeypatch, capabilities, launches):
+    from apitensor.pallas.mosaic import cards
+
+    gpus = [SimpleNamespace(compute_capability=capability, core_count=100) for capability in capabilities]
+    monkeypatch.setattr(cards, "_gpus", lambda: gpus)
+    jax.clear_caches()
+    assert len(kernels_in(lower_for_cuda(total, X))) == launches
+    jax.clear_caches()
 
 
 @pytest.mark.kernels

@@ -47,30 +47,26 @@ def _gpus() -> list[jax.Device]:
         return []
 
 
-def _capability_of(device: jax.Device) -> Capability:
-    """Mosaic takes a device that is no GPU for a Hopper."""
-    major, minor = getattr(device, "compute_capability", "9.0").split(".")
-    return int(major), int(minor)
-
-
-def _capabilities() -> list[Capability]:
-    """A lowering is not told which GPU it is for, so it must suit them all."""
+def _capabilities() -> set[Capability]:
+    """Of all GPUs, since a lowering is not told which it is for. With none, Mosaic writes for Hopper."""
     if _pretended.value or interpreting():
-        return [_pretended.value or _HOPPER]
-    return [*map(_capability_of, _gpus())] or [_HOPPER]
+        return {_pretended.value or _HOPPER}
+    versions = (gpu.compute_capability.split(".") for gpu in _gpus())
+    return {(int(major), int(minor)) for major, minor in versions} or {_HOPPER}
 
 
 def card() -> Card:
-    capabilities = _capabilities()
+    capability = min(_capabilities())
     cores = _INTERPRETED_CORES if interpreting() else min((gpu.core_count for gpu in _gpus()), default=_USUAL_CORES)
-    kilobytes = min(_SHARED_KB.get(capability, _LEAST_SHARED_KB) for capability in capabilities)
-    return Card(set(capabilities) == {_HOPPER}, 1024 * kilobytes, cores)
+    return Card(capability == _HOPPER, 1024 * _SHARED_KB.get(capability, _LEAST_SHARED_KB), cores)
 
 
 def why_no_kernels() -> str | None:
-    oldest = min(_capabilities())
-    if oldest < _OLDEST:
-        return f"the kernels need compute capability 8.0 or later, and this card has {oldest[0]}.{oldest[1]}"
-    if not (_pretended.value or interpreting()) and oldest < _HOPPER <= _capability_of(get_default_device()):
-        return "Mosaic writes for JAX's default device, and this machine has an older GPU than that"
+    found = " and ".join(f"{major}.{minor}" for major, minor in sorted(_capabilities()))
+    if len(_capabilities()) > 1:  # Mosaic would run the code that it compiled for one on the other.
+        return f"the kernels need all GPUs of a process to have one compute capability, and these have {found}"
+    if min(_capabilities()) < _OLDEST:
+        return f"the kernels need compute capability 8.0 or later, and this card has {found}"
+    if min(_capabilities()) < _HOPPER and not _pretended.value and get_default_device().platform != "gpu":
+        return "Mosaic writes for JAX's default device, and for capability 9.0 if that is no GPU"
     return None

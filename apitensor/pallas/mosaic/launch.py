@@ -158,12 +158,18 @@ class _Launch:
         options: dict[str, Any] = {"grid": (grid,), "grid_names": ("block",), "kernel_name": f"apitensor_{self.name}"}
         options |= {"out_type": [x for x in results if isinstance(x, Shape)], "scratch_types": scratch}
 
-        def run(*starts: jax.Array | None) -> list[jax.Array]:
-            changed = jax.tree.map(jax.new_ref, starts)
-            new = iter(plgpu.kernel(functools.partial(block, changed), compiler_params=params, **options)(*operands))
-            return [next(new) if ref is None else jax.freeze(ref) for ref in changed]
+        changed = [None if isinstance(x, Shape) else jax.new_ref(_unfused(x)) for x in results]
+        kernel = plgpu.kernel(functools.partial(block, changed), compiler_params=params, **options)
+        new = iter(kernel(*map(_unfused, operands)))
+        return [_unfused(next(new) if ref is None else jax.freeze(ref)) for ref in changed]
 
-        return run(*(None if isinstance(x, Shape) else x for x in results))
+
+def _unfused(x: jax.Array) -> jax.Array:
+    """Keeps XLA from fusing a slice before the kernel, or an update after it, into the launch.
+
+    It would hand the kernel pointers into the larger arrays, which can overlap each other and lack Mosaic's alignment.
+    """
+    return lax.optimization_barrier(x)
 
 
 def _in_global_memory(ref: Any, start: jax.Array, written: bool, x: Shape, alignment: int, member: Index) -> Buffer:
