@@ -1,0 +1,59 @@
+"""A hash of what each kernel lowers to, in both forms. It is blind to names and to places in the source.
+
+``python -m tests.gpu.fingerprints [REGEX]`` prints them, for the cases whose name matches. It needs no GPU.
+"""
+
+import collections
+import hashlib
+import re
+import sys
+
+import jax
+from jax.extend.mlir import ir
+from jax.interpreters import mlir
+
+from tests.gpu.cases import CASES
+
+FORMS = {"hopper": (9, 0), "portable": (8, 0)}
+
+
+def _digest(text):
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _launches(case, capability):
+    """The name and the hash of the Mosaic module of each launch."""
+    from apitensor.pallas.mosaic.cards import pretend
+
+    with case.on("pallas"), pretend(capability):
+        program = jax.jit(case.function).trace(*case.shapes).lower(lowering_platforms=("cuda",)).compiler_ir()
+    modules = []
+
+    def visit(operation):
+        if operation.name == "stablehlo.custom_call" and "mosaic_gpu" in operation.attributes["call_target_name"].value:
+            modules.append(operation.attributes["mhlo.backend_config"]["module"].value_bytes)
+        return ir.WalkResult.ADVANCE
+
+    program.operation.walk(visit)
+    with mlir.make_ir_context() as context:
+        context.allow_unregistered_dialects = True
+        for module in modules:
+            text = ir.Module.parse(module).operation.get_asm(enable_debug_info=False)
+            name = re.search(r"apitensor_(\w+?)_mosaic_gpu", text)[1]
+            yield name, _digest(re.sub(r"apitensor_\w+", "", text))
+
+
+def fingerprints(case):
+    """For each kernel that the case launches, one hash of all those launches."""
+    hashes = collections.defaultdict(set)
+    for capability in FORMS.values():
+        for name, digest in _launches(case, capability):
+            hashes[name].add(digest)
+    return {name: _digest(" ".join(sorted(hashes[name]))) for name in sorted(hashes)}
+
+
+if __name__ == "__main__":
+    for case in CASES:
+        if re.search("".join(sys.argv[1:]), case.name):
+            for kernel, digest in fingerprints(case).items():
+                print(case.name, kernel, digest, flush=True)
