@@ -37,7 +37,7 @@ def main() -> int:
 
     with contextlib.ExitStack() as stack:
         if arguments.portable:
-            from apitensor.pallas.mosaic.cards import pretend
+            from apitensor.pallas.gpu.devices import pretend
 
             stack.enter_context(pretend((8, 0)))
         rows = _run(arguments.families or known, arguments)

@@ -66,15 +66,15 @@ def _queue_programs() -> tuple[Callable[[], jax.Array], Callable[[int], jax.Arra
     The first gives the time at which its turn came, in nanoseconds modulo 2³². The second takes that many nanoseconds.
     Mosaic's profiler would count kernels alone, and leave out copies and the gaps between launches.
     """
-    from apitensor.pallas.mosaic.assembly import assemble
-    from apitensor.pallas.mosaic.launch import launch
+    from apitensor.pallas.gpu.launch import launch
+    from apitensor.pallas.gpu.ptx.assembly import inline_ptx
 
     def program(assembly: str) -> Callable[[Any], jax.Array]:
         def kernel(_: jax.Array, argument: Any, result: Any) -> None:
             def text(result: list[str], argument: list[str]) -> str:
                 return assembly.format(result=result[0], argument=argument[0])
 
-            result.store(0, value=assemble(text, [argument.load(0)], [jax.ShapeDtypeStruct((), jnp.int32)])[0])
+            result.store(0, value=inline_ptx(text, [argument.load(0)], [jax.ShapeDtypeStruct((), jnp.int32)])[0])
 
         return jax.jit(lambda argument: launch("clock", kernel, [argument], argument, blocks=1))
 

@@ -39,7 +39,7 @@ def compile_for(capability, function, *arguments):
     """One process serves one capability."""
     from jax.experimental.mosaic.gpu import core, utils
 
-    from apitensor.pallas.mosaic.cards import pretend
+    from apitensor.pallas.gpu.devices import pretend
 
     (device,) = topologies.get_topology_desc(
         "", "cuda", target_config=_description(capability), topology="1x1x1"

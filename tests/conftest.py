@@ -31,7 +31,7 @@ def _form(request):
     if not request.config.getoption("portable"):
         yield
         return
-    from apitensor.pallas.mosaic.cards import pretend
+    from apitensor.pallas.gpu.devices import pretend
 
     with pretend((8, 0)):
         yield

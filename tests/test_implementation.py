@@ -50,10 +50,10 @@ def test_pallas_says_why_it_cannot_run():
 @pytest.mark.kernels
 @pytest.mark.parametrize(
     ("dtype", "card", "reason"),
-    [("float64", (9, 0), "not float64"), ("float32", (7, 5), "this card has 7.5")],
+    [("float64", (9, 0), "not float64"), ("float32", (7, 5), "this GPU has 7.5")],
 )
 def test_auto_logs_why_it_chose_xla_where_pallas_raises(caplog, dtype, card, reason):
-    from apitensor.pallas.mosaic.cards import pretend
+    from apitensor.pallas.gpu.devices import pretend
 
     x = jax.ShapeDtypeStruct(X.shape, dtype)
     with pretend(card), jax.enable_x64(True), caplog.at_level(logging.DEBUG, "apitensor"):
@@ -66,10 +66,10 @@ def test_auto_logs_why_it_chose_xla_where_pallas_raises(caplog, dtype, card, rea
 @pytest.mark.kernels
 @pytest.mark.parametrize(("capabilities", "launches"), [(("9.0", "9.0"), 1), (("9.0", "10.0"), 0), (("8.0", "8.9"), 0)])
 def test_a_process_with_two_different_gpus_takes_xla(monkeypatch, capabilities, launches):
-    from apitensor.pallas.mosaic import cards
+    from apitensor.pallas.gpu import devices
 
     gpus = [SimpleNamespace(compute_capability=capability, core_count=100) for capability in capabilities]
-    monkeypatch.setattr(cards, "_gpus", lambda: gpus)
+    monkeypatch.setattr(devices, "_gpus", lambda: gpus)
     jax.clear_caches()
     assert len(kernels_in(lower_for_cuda(total, X))) == launches
     jax.clear_caches()

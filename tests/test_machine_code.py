@@ -127,6 +127,6 @@ def test_optim(compile_kernels, dtype, shapes, options):
 
 
 def test_maths(compile_kernels):
-    from tests.mosaic.functions import in_a_kernel
+    from tests.pallas.gpu.functions import in_a_kernel
 
     assert compile_kernels(in_a_kernel, ((128,), "float32")) == 1

@@ -9,7 +9,7 @@ from apitensor.nn._call import Destination, Input, call, checked, checked_bias, 
 
 
 def _activate(
-    name: str, formula: _formulas.Formula, x: Any, bias: Any, out: Any, *parameters: Any, integers: bool = False
+    name: str, formula: _formulas.ScalarFormula, x: Any, bias: Any, out: Any, *parameters: Any, integers: bool = False
 ) -> ArrayLike:
     x = checked(name, "x", x, integers=integers)
     biases = [] if bias is None else [checked_bias(name, bias, x)]
@@ -25,7 +25,7 @@ def _checked_alpha(name: str, alpha: Any) -> Any:
     return alpha
 
 
-def gelu_formula(name: str, approximate: bool, *inputs: Any) -> _formulas.Formula:
+def gelu_formula(name: str, approximate: bool, *inputs: Any) -> _formulas.ScalarFormula:
     if not isinstance(approximate, bool):
         raise TypeError(f"{name}: approximate is {approximate!r}; it must be True or False")
     if approximate:

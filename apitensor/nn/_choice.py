@@ -8,9 +8,9 @@ not fuse either: a bias and packed gates tell of those.
 import math
 
 from apitensor._array.dtypes import HALF
+from apitensor._descriptions.fusion import SINES, Fusion
 from apitensor._formula.scalar_function import ScalarFunction, equations
 from apitensor._primitive.definition import XLA_VECTOR, Shape
-from apitensor.pallas.nn.fusion import SINES, Fusion
 
 # All measured on an H100 and an H200.
 _FEWEST_ELEMENTS = 2**21  # Below this the work takes a few launches' time.

@@ -20,16 +20,16 @@ from apitensor._array.extremes import maximum, minimum
 from apitensor._formula.approximation import approximately
 from apitensor._formula.polynomials import polynomial
 
-Formula = Callable[..., jax.Array]
+ScalarFormula = Callable[..., jax.Array]
 
 _LOG2_E = math.log2(math.e)
 
 
-def _with_slopes(*slopes: Formula) -> Callable[[Formula], Formula]:
+def _with_slopes(*slopes: ScalarFormula) -> Callable[[ScalarFormula], ScalarFormula]:
     """Give a formula its partial derivative with respect to each argument."""
 
-    def decorate(value: Formula) -> Formula:
-        def rule(slope: Formula) -> Formula:
+    def decorate(value: ScalarFormula) -> ScalarFormula:
+        def rule(slope: ScalarFormula) -> ScalarFormula:
             fast = approximately(slope)
             return lambda tangent, _, *arguments: tangent * fast(*arguments)
 
@@ -160,7 +160,7 @@ def mish(x: jax.Array) -> jax.Array:
     return jnp.where(x > _MISH_IS_LINEAR, x, (x * root) * (root * r * (e + 2)))
 
 
-def _self_gated(tail: Formula, tail_slope: Formula, far: Callable[[jax.Array], float]) -> Formula:
+def _self_gated(tail: ScalarFormula, tail_slope: ScalarFormula, far: Callable[[jax.Array], float]) -> ScalarFormula:
     """``x * gate(x)`` for a gate with ``gate(x) + gate(-x) = 1``, so that only its small side is ever computed.
 
     For a >= 0, ``tail(a)`` is ``a * gate(-a)``, and ``tail_slope(a)`` is the activation's slope at -a.
@@ -176,7 +176,7 @@ def _self_gated(tail: Formula, tail_slope: Formula, far: Callable[[jax.Array], f
     return _with_slopes(slope)(lambda x: maximum(x, 0) - tail(distance(x)))
 
 
-def _sigmoid_gated(linear: float, cubic: float, far: Callable[[jax.Array], float]) -> Formula:
+def _sigmoid_gated(linear: float, cubic: float, far: Callable[[jax.Array], float]) -> ScalarFormula:
     """``x * sigmoid(linear * x + cubic * x**3)``"""
 
     def terms(a: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -241,7 +241,7 @@ def _gelu_tail_slope(a: jax.Array, *, short: bool) -> jax.Array:
     return ((_SLOPE_ZERO - a) * root) * (root * fit)
 
 
-def _exact_gelu(short: bool) -> Formula:
+def _exact_gelu(short: bool) -> ScalarFormula:
     tail, tail_slope = (functools.partial(formula, short=short) for formula in (_gelu_tail, _gelu_tail_slope))
     return _self_gated(tail, tail_slope, _gaussian_far)
 

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from apitensor._array.dtypes import DType, working_dtype
+from apitensor._descriptions.fusion import Fusion, Port
 from apitensor._formula.approximation import approximately
 from apitensor._formula.cpu_loops import results_through_xla
 from apitensor._formula.scalar_function import ScalarFunction, trace_scalars
@@ -20,7 +21,6 @@ from apitensor._primitive.definition import Rules, Shape, define_primitive
 from apitensor._primitive.implementation import implementation
 from apitensor._primitive.sharding import Axes, Labels, is_on_mesh, resized
 from apitensor.nn._choice import why_xla_is_better
-from apitensor.pallas.nn.fusion import Fusion, Port
 
 _CACHED_FUNCTIONS = 512
 
@@ -61,9 +61,10 @@ def _shape(*_: Shape, function: ScalarFunction, fusion: Fusion) -> list[Shape]:
 
 
 def _unsupported(*operands: Shape, function: ScalarFunction, fusion: Fusion) -> str | None:
-    from apitensor.pallas.mosaic import cards, maths
+    from apitensor.pallas.gpu import devices
+    from apitensor.pallas.gpu.ptx import elementwise
 
-    return maths.why_not_in_kernel(function, *operands, *fusion.results) or cards.why_no_kernels()
+    return elementwise.why_not_in_kernel(function, *operands, *fusion.results) or devices.why_no_kernels()
 
 
 def _kernel(*operands: jax.Array, function: ScalarFunction, fusion: Fusion) -> list[jax.Array]:

@@ -64,11 +64,11 @@ def _inputs(name: str, gate: Any, up: Any) -> list[Any]:
 
 
 @functools.cache
-def _times_up(activation: _formulas.Formula) -> _formulas.Formula:
+def _times_up(activation: _formulas.ScalarFormula) -> _formulas.ScalarFormula:
     return lambda gate, up: activation(gate) * up
 
 
-def _gated_unit(name: str, activation: _formulas.Formula, inputs: list[Any], bias: Any) -> ArrayLike:
+def _gated_unit(name: str, activation: _formulas.ScalarFormula, inputs: list[Any], bias: Any) -> ArrayLike:
     gate, parts, biases = inputs[0], [2] if len(inputs) == 1 else [1, 1], 0
     if bias is not None:
         width = gate.shape[-1] // parts[0] if gate.shape else 0

@@ -56,7 +56,7 @@ class Elements(Protocol):
 
 
 @dataclasses.dataclass(frozen=True)
-class Formula:
+class UpdateFormula:
     """A step for parameters of ``dtype``. It gives the new parameter or, with ``as_update``, what to add to it."""
 
     rule: Rule

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from apitensor._array.dtypes import working_dtype
 from apitensor._primitive.sharding import is_explicitly_sharded, may_be_sharded, names_by_axis, varying_axes
 from apitensor.optim import _narrow
-from apitensor.optim._formula import Formula, clipping
+from apitensor.optim._formula import UpdateFormula, clipping
 from apitensor.optim._launches import in_launches
 from apitensor.optim._mask import Decayed
 from apitensor.optim._norm import global_norm
@@ -105,7 +105,7 @@ def _groups(leaves: Sequence[Leaf]) -> list[list[int]]:
 
 def _update(options: Options, c: dict[str, jax.Array], group: dict[int, Leaf]) -> Iterator[tuple[int, Any]]:
     first = next(iter(group.values()))
-    formula = Formula(options.rule, first.dtype, tuple(c), options.maximize, options.as_update, first.is_narrow)
+    formula = UpdateFormula(options.rule, first.dtype, tuple(c), options.maximize, options.as_update, first.is_narrow)
     decays = "weight_decay" in c and any(options.decayed[i] for i in group)
     task = Task(formula, (), not options.as_update or decays or RESIDUAL in first.kept, options.in_place)
     scalars = [x.astype(working_dtype(first.dtype)) for x in c.values()]

@@ -16,7 +16,7 @@ from jax import lax
 from apitensor._array.operands import KERNEL_FLOATS
 from apitensor._primitive.definition import Rules, Shape, define_primitive, jvp_through
 from apitensor._primitive.sharding import Axes, SeparateAxes
-from apitensor.optim._formula import Formula
+from apitensor.optim._formula import UpdateFormula
 from apitensor.optim._mask import Decayed, as_flags
 from apitensor.optim._narrow import BLOCK, BYTE
 from apitensor.optim._state import holds_scales
@@ -26,7 +26,7 @@ from apitensor.optim._state import holds_scales
 class Task:
     """All that is static in an update."""
 
-    formula: Formula
+    formula: UpdateFormula
     decayed: tuple[Decayed, ...]  # for each leaf
     reads_params: bool
     in_place: bool
@@ -48,10 +48,10 @@ class Task:
 
 
 def why_no_kernel(*operands: Shape, **_: Any) -> str | None:
-    from apitensor.pallas.mosaic import cards
+    from apitensor.pallas.gpu import devices
 
     wide = [x.dtype for x in operands if x.dtype not in KERNEL_FLOATS and x.dtype != BYTE]
-    return f"the kernel takes bfloat16, float16 and float32, not {wide[0]}" if wide else cards.why_no_kernels()
+    return f"the kernel takes bfloat16, float16 and float32, not {wide[0]}" if wide else devices.why_no_kernels()
 
 
 def _shapes(*operands: Shape, task: Task) -> list[Shape]:
@@ -92,7 +92,9 @@ class _WholeArrays:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))  # so that leaves of one shape are traced once
-def _on_leaf(formula: Formula, decayed: Decayed, scalars: Any, g: jax.Array, p: Any, kept: Any) -> list[jax.Array]:
+def _on_leaf(
+    formula: UpdateFormula, decayed: Decayed, scalars: Any, g: jax.Array, p: Any, kept: Any
+) -> list[jax.Array]:
     arrays, shapes = (as_flags(decayed, g), g, p, kept), [x.shape for x in (g, *kept)]
     if not formula.is_narrow:
         return formula(_WholeArrays(g.size), scalars, *arrays)

@@ -15,8 +15,8 @@ from apitensor._array.dtypes import SCALAR_RANKS, int32, missing_value
 from apitensor._array.execution import is_traced
 from apitensor._array.intake import as_jax, storable
 from apitensor._array.positions import saturated
+from apitensor._descriptions.pairs import MOST_ENTRIES, PairShape
 from apitensor._primitive.report import report_unless
-from apitensor.pallas.ragged.pairs import MOST_ENTRIES, PairShape
 
 Integers = np.ndarray | jax.Array  # NumPy when concrete, int32 when traced
 _MOST_COMPARED = 10_000  # ids, each with all the others. A GPU takes longer to sort so few.

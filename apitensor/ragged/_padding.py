@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from apitensor._descriptions.pairs import PairShape
 from apitensor._primitive.report import report_unless
-from apitensor.pallas.ragged.pairs import PairShape
 from apitensor.ragged._offsets import (
     lay_out_pairs,
     missing_unless,

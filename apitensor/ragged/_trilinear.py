@@ -16,7 +16,7 @@ from apitensor._primitive.definition import Rules, Shape, define_primitive
 
 
 def why_no_product_kernel(*operands: Shape, precision: Any, **_: Any) -> str | None:
-    from apitensor.pallas.mosaic.cards import why_no_kernels
+    from apitensor.pallas.gpu.devices import why_no_kernels
 
     if wide := [x.dtype for x in operands if jnp.issubdtype(x.dtype, jnp.floating) and x.dtype not in KERNEL_FLOATS]:
         return f"the kernel takes bfloat16, float16 and float32, not {wide[0]}"

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from apitensor._array import indexing
 from apitensor._array.dtypes import DType, check_same_kind, missing_value
 from apitensor._array.windows import View, layers_of, number
+from apitensor._descriptions.windows import Placement, Plan, Run
 from apitensor._formula.scalar_function import ScalarFunction
 from apitensor._primitive.report import report_unless
-from apitensor.pallas.slices.windows import Placement, Plan, Run
 from apitensor.slices import _rules, _xla
 
 

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from apitensor._array.dtypes import DType
+from apitensor._descriptions.windows import Placement, Plan, Run
 from apitensor._formula.scalar_function import ScalarFunction
 from apitensor._primitive.definition import XLA_VECTOR, Rules, Shape, define_primitive, jvp_through
 from apitensor._primitive.sharding import Axes, resized
-from apitensor.pallas.slices.windows import Placement, Plan, Run
 from apitensor.slices import _xla
 
 # Below this a launch costs more than the work, and XLA can fuse the work into a neighbour. Tuned on an H200.
@@ -23,9 +23,13 @@ def _shape(*operands: Shape, plan: Plan, function: ScalarFunction, dtype: DType)
 
 
 def _unsupported(*operands: Shape, members: int, **params: Any) -> str | None:
-    from apitensor.pallas.mosaic import cards, maths
+    from apitensor.pallas.gpu import devices
+    from apitensor.pallas.gpu.ptx import elementwise
 
-    return maths.why_not_in_kernel(params["function"], *operands, _shape(*operands, **params)) or cards.why_no_kernels()
+    return (
+        elementwise.why_not_in_kernel(params["function"], *operands, _shape(*operands, **params))
+        or devices.why_no_kernels()
+    )
 
 
 def _kernel(*operands: jax.Array, **params: Any) -> jax.Array:

@@ -16,8 +16,8 @@ from jax import lax
 
 from apitensor._array.dtypes import DType, int64, missing_value
 from apitensor._array.indexing import settled
+from apitensor._descriptions.windows import Bounds, Placement, Plan, Run, bounds, first_position, position_dtype
 from apitensor._formula.scalar_function import ScalarFunction
-from apitensor.pallas.slices.windows import Bounds, Placement, Plan, Run, bounds, first_position, position_dtype
 
 
 class _Operands:

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.kernels
 
 BACKWARD = {"winners_row_gradient", "winners_y_gradient", "update"}
 # Launches that belong to an operation of another name.
-PART_OF = {"schedule": None, "survey": None, "maxsim_sum": "maxsim", "sum": "reduce", "sum_chunks": "reduce"}
+PART_OF = {"schedule": None, "prepass": None, "maxsim_sum": "maxsim", "sum": "reduce", "sum_chunks": "reduce"}
 PART_OF |= {"maxsim_gradient": "winners_y_gradient"}
 
 

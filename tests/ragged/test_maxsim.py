@@ -55,7 +55,7 @@ def test_random_lengths_agree_with_numpy(path, paired, dtype, width):
 @pytest.mark.kernels
 def test_runs_of_many_documents_that_end_anywhere_in_a_tile(monkeypatch):
     # The interpreter would take minutes over as many documents as it takes to make runs of both lengths.
-    from apitensor.pallas.ragged import maxsim as kernel
+    from apitensor.pallas.ragged.maxsim import dense as kernel
 
     monkeypatch.setattr(kernel, "_FEWEST_BLOCKS", 8)
     monkeypatch.setattr(kernel, "_FEW_TOKENS", kernel._MANY_TOKENS)

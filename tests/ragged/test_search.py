@@ -189,7 +189,7 @@ def test_the_best_documents_are_numpys(path, kind, monkeypatch):
 @pytest.mark.kernels
 @pytest.mark.parametrize(("count", "k"), [(8195, 100), gpu(3, 7), gpu(200_001, 2048), gpu(5000, 1)])
 def test_the_selection_keeps_the_first_of_equal_keys(count, k):
-    from apitensor.pallas.ragged.selection import select
+    from apitensor.pallas.ragged.maxsim.selection import select
     from tests.support import KERNEL_PATH
 
     rng, lowest = np.random.default_rng(0), -(2**31)

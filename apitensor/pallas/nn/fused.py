@@ -16,17 +16,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from apitensor._arithmetic import all_of, ceil_div, quotient, strides_of, unravel
 from apitensor._array.dtypes import int32, int64, working_dtype
+from apitensor._descriptions.fusion import Fusion, Port
 from apitensor._formula.scalar_function import ScalarFunction
-from apitensor.pallas.arithmetic import all_of, ceil_div, quotient, strides_of, unravel
-from apitensor.pallas.mosaic.assembly import THREADS
-from apitensor.pallas.mosaic.exchange import of_rows, sum_of_neighbours
-from apitensor.pallas.mosaic.launch import launch
-from apitensor.pallas.mosaic.maths import convert, evaluate, on_each
-from apitensor.pallas.mosaic.memory import Buffer, Shared
-from apitensor.pallas.mosaic.registers import full, lanes_over, places_in_vectors, repeated, split
-from apitensor.pallas.mosaic.runs import start_load, store_unaligned
-from apitensor.pallas.nn.fusion import Fusion, Port
+from apitensor.pallas.gpu.launch import launch
+from apitensor.pallas.gpu.ptx.assembly import THREADS
+from apitensor.pallas.gpu.ptx.buffer import Buffer, Shared
+from apitensor.pallas.gpu.ptx.elementwise import convert, evaluate, map_elements
+from apitensor.pallas.gpu.ptx.registers import broadcast, element_iota, full, split, strided_grid
+from apitensor.pallas.gpu.ptx.unaligned_vectors import start_load, store_unaligned
+from apitensor.pallas.gpu.reductions import block_reduce, warp_sum
 from apitensor.pallas.nn.layout import Layout, Pattern, Tiling, lay_out
 
 _MOST_ELEMENTS_FOR_INT32 = 2**30  # The last tiles reach past the end.
@@ -143,7 +143,7 @@ class _Block:
     def _place(self, first_row: Any, rows: int, *, in_space: bool = True) -> _Place:
         """``in_space`` is false for what has a single row, or a row for each share."""
         tiling, (row_count, columns) = self.tiling, self.layout.shape[-2:]
-        row, vector = (x.astype(self.position[0].dtype) for x in lanes_over(rows, tiling.across))
+        row, vector = (x.astype(self.position[0].dtype) for x in strided_grid(rows, tiling.across))
         row, thread = first_row + row, self.position[-1] * tiling.across + vector
         column = (thread - quotient(thread, tiling.summing) if tiling.overlaps else thread) * tiling.length
         exists = row < row_count if in_space and row_count % tiling.height else None
@@ -173,9 +173,9 @@ class _Block:
         among = place.thread & (tiling.summing - 1)
         is_own = among < tiling.summing - tiling.overlaps
         if not part.has_columns:
-            value = on_each(_kept, value, repeated(is_own, tiling.length)) if tiling.overlaps else value
+            value = map_elements(_kept, value, broadcast(is_own, tiling.length)) if tiling.overlaps else value
             at, mask = at + quotient(place.thread, tiling.summing), all_of(place.row_exists, among == 0)
-            part.buffer.store(at, value=sum_of_neighbours(value, tiling.summing), mask=mask)
+            part.buffer.store(at, value=warp_sum(value, tiling.summing), mask=mask)
         elif tiling.overlaps:
             is_own &= True if place.row_exists is None else place.row_exists
             ends = None if self.is_interior else (place.column == 0, place.remaining)
@@ -186,10 +186,10 @@ class _Block:
     def _zero_outside(self, value: jax.Array, place: _Place) -> jax.Array:
         (mask, part), length = self._extent(place).values(), self.tiling.length
         inside = all_of(
-            None if mask is None else repeated(mask, length),
-            None if part is None else places_in_vectors(value.shape) < repeated(part[1], length),
+            None if mask is None else broadcast(mask, length),
+            None if part is None else element_iota(value.shape) < broadcast(part[1], length),
         )
-        return value if inside is None else on_each(_kept, value, inside)
+        return value if inside is None else map_elements(_kept, value, inside)
 
     def run(self, function: ScalarFunction, scratch: Mapping[str, Buffer]) -> None:
         """``scratch`` has an array for each dtype that is summed over the rows."""
@@ -204,7 +204,7 @@ class _Block:
             place = self._place((tile * row_blocks + self.position[-2]) * tiling.height, tiling.height)
             loading = [load or self._start_load(part, place) for load, part in zip(kept, self.sources, strict=True)]
             loaded = (finish_load() for finish_load in loading)
-            values = evaluate(function, *(repeated(x, tiling.length, tiling.steps) if x.ndim else x for x in loaded))
+            values = evaluate(function, *(broadcast(x, tiling.length, tiling.steps) if x.ndim else x for x in loaded))
             return [finish(*x, place) for x in zip(self.targets, values, sums, strict=True)]
 
         def finish(part: _Part, value: jax.Array, total: Any, place: _Place) -> Any:
@@ -212,7 +212,7 @@ class _Block:
             value = value if part.has_rows and part.has_columns else self._zero_outside(value, place)
             if part.has_rows:
                 return self._store(part, place, value)
-            return functools.reduce(functools.partial(on_each, lax.add), split(value, 0), total)
+            return functools.reduce(functools.partial(map_elements, lax.add), split(value, 0), total)
 
         sums = [None if part.has_rows else full((1, *shape[1:]), 0, part.buffer.dtype) for part in self.targets]
         tiles = ceil_div(self.layout.shape[-2], tiling.height)
@@ -224,4 +224,4 @@ class _Block:
             if total is not None:
                 share = one_row._replace(row=one_row.row + self.position[-2], row_exists=one_row.row == 0)
                 team = tiling.across, THREADS // tiling.across
-                self._store(part, share, of_rows(lax.add, total, *team, scratch[total.dtype.name]))
+                self._store(part, share, block_reduce(lax.add, total, *team, scratch[total.dtype.name]))

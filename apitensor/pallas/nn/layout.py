@@ -3,18 +3,18 @@
 import math
 from typing import NamedTuple
 
+from apitensor._arithmetic import ceil_div, power_of_two_from
+from apitensor._descriptions.fusion import SINES, Fusion, Port
 from apitensor._formula.scalar_function import ScalarFunction, equations
-from apitensor.pallas.arithmetic import ceil_div, power_of_two_from
-from apitensor.pallas.mosaic.assembly import THREADS
-from apitensor.pallas.mosaic.cards import card
-from apitensor.pallas.mosaic.registers import VECTOR_BYTES, WARP
-from apitensor.pallas.mosaic.runs import SHORTEST_BYTES
-from apitensor.pallas.nn.fusion import SINES, Fusion, Port
+from apitensor.pallas.gpu.devices import current_gpu
+from apitensor.pallas.gpu.ptx.assembly import THREADS
+from apitensor.pallas.gpu.ptx.registers import VECTOR_BYTES, WARP
+from apitensor.pallas.gpu.ptx.unaligned_vectors import SHORTEST_BYTES
 
 
 class Tuning(NamedTuple):
     steps: int  # vectors of each array that a thread has in flight
-    on_a_core: int = 0  # blocks, where each could sum many rows
+    blocks_per_sm: int = 0  # blocks, where each could sum many rows
     length: int = VECTOR_BYTES  # the most elements in a vector
     widest: int = THREADS  # threads along a row
 
@@ -22,11 +22,11 @@ class Tuning(NamedTuple):
 # Tuned on an H100 and an H200, on the benchmark's workloads. With many arrays, as in an LSTM, registers run short.
 _STREAMING, _STREAMING_MANY, _STREAMING_UNALIGNED = Tuning(2), Tuning(1), Tuning(1, length=4)
 # Narrow tiles make more blocks than run at once for the same partial sums, which evens out the multiprocessors' loads.
-_SUMMING = Tuning(4, on_a_core=16, widest=WARP)
-_SUMMING_MANY = Tuning(1, on_a_core=4, length=4, widest=WARP)
-_SUMMING_UNALIGNED = Tuning(1, on_a_core=12, length=4, widest=WARP)
+_SUMMING = Tuning(4, blocks_per_sm=16, widest=WARP)
+_SUMMING_MANY = Tuning(1, blocks_per_sm=4, length=4, widest=WARP)
+_SUMMING_UNALIGNED = Tuning(1, blocks_per_sm=12, length=4, widest=WARP)
 # By the size of an element. A sine needs many registers, for the sake of huge arguments.
-_SUMMING_SINES = {2: Tuning(2, on_a_core=16, widest=WARP), 4: Tuning(1, on_a_core=64, widest=WARP)}
+_SUMMING_SINES = {2: Tuning(2, blocks_per_sm=16, widest=WARP), 4: Tuning(1, blocks_per_sm=64, widest=WARP)}
 _MANY_ARRAYS = 6
 _FEWEST_SUMMED_ROWS = 16  # by a block, or its share of the sums would add much to the traffic
 _LARGEST_WASTE = 1.13  # the width that a row's tiles cover, over the row's own
@@ -102,7 +102,7 @@ def lay_out(fusion: Fusion, function: ScalarFunction) -> tuple[Layout, Tiling]:
     steps = min(tuning.steps, ceil_div(rows, rows_at_once))
     row_blocks = ceil_div(rows, steps * rows_at_once)
     if sums_rows:
-        filling = card().cores * tuning.on_a_core // (math.prod(outer) * column_tiles)
+        filling = current_gpu().sms * tuning.blocks_per_sm // (math.prod(outer) * column_tiles)
         row_blocks = max(1, min(row_blocks, filling, rows // max(_FEWEST_SUMMED_ROWS, rows_at_once)))
     return layout, Tiling(length, across, steps, (*outer, row_blocks, column_tiles), overlaps)
 

@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from apitensor.pallas.mosaic.assembly import THREADS, Shape
-from apitensor.pallas.mosaic.exchange import sum_of_neighbours
-from apitensor.pallas.mosaic.many import Tiled, launch_on_tiles
-from apitensor.pallas.mosaic.maths import on_each
-from apitensor.pallas.mosaic.memory import Buffer
-from apitensor.pallas.mosaic.registers import WARP, lanes, split
+from apitensor.pallas.gpu.ptx.assembly import THREADS, Shape
+from apitensor.pallas.gpu.ptx.buffer import Buffer
+from apitensor.pallas.gpu.ptx.elementwise import map_elements
+from apitensor.pallas.gpu.ptx.multi_tensor import TensorList, launch_multi_tensor
+from apitensor.pallas.gpu.ptx.registers import WARP, split, thread_index
+from apitensor.pallas.gpu.reductions import warp_sum
 from apitensor.pallas.optim.tile import Tile
 
 _TILE = 4096  # elements; tuned on an H200, with the float32 gradients of ResNet-50
@@ -28,10 +28,12 @@ def partial_sums(terms: Callable[[jax.Array], Sequence[jax.Array]], leaves: Sequ
 
     def kernel(block: jax.Array, count: jax.Array, leaf: Buffer, sums: Buffer) -> None:
         (values,) = Tile([leaf], count, [x.size for x in leaves]).load([leaf])
-        for row, term in enumerate(on_each(lambda x: terms(x.astype(jnp.float32)), values)):
-            total = sum_of_neighbours(on_each(lambda *steps: functools.reduce(lax.add, steps), *split(term, 0)), WARP)
-            sums.store(row, block * _WARPS + (lanes() >> 5), value=total, mask=lanes() & (WARP - 1) == 0)
+        for row, term in enumerate(map_elements(lambda x: terms(x.astype(jnp.float32)), values)):
+            total = warp_sum(map_elements(lambda *steps: functools.reduce(lax.add, steps), *split(term, 0)), WARP)
+            sums.store(row, block * _WARPS + (thread_index() >> 5), value=total, mask=thread_index() & (WARP - 1) == 0)
 
-    tiled = Tiled([x.reshape(-1) for x in leaves], _TILE)
+    tiled = TensorList([x.reshape(-1) for x in leaves], _TILE)
     rows = len(jax.eval_shape(terms, Shape((), jnp.float32)))
-    return launch_on_tiles("norm", kernel, [tiled], [Shape((rows, tiled.first_blocks()[-1] * _WARPS), jnp.float32)])[0]
+    return launch_multi_tensor(
+        "norm", kernel, [tiled], [Shape((rows, tiled.first_blocks()[-1] * _WARPS), jnp.float32)]
+    )[0]

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import jax
 
-from apitensor.pallas.mosaic.assembly import THREADS
-from apitensor.pallas.mosaic.memory import Buffer
-from apitensor.pallas.mosaic.registers import VECTOR_BYTES, lanes, where
+from apitensor.pallas.gpu.ptx.assembly import THREADS
+from apitensor.pallas.gpu.ptx.buffer import Buffer
+from apitensor.pallas.gpu.ptx.registers import VECTOR_BYTES, strided_iota, where
 
 
 class Tile:
@@ -15,10 +15,10 @@ class Tile:
     def __init__(self, buffers: Sequence[Buffer], count: jax.Array, sizes: Sequence[int], least: int = 1) -> None:
         """``sizes`` are those of all the leaves. A vector has at ``least`` so many elements, if they are aligned."""
         is_aligned = all(buffer.alignment >= VECTOR_BYTES for buffer in buffers)
-        self.length = max(min(buffer.longest() for buffer in buffers), least if is_aligned else 1)
+        self.length = max(min(buffer.max_length() for buffer in buffers), least if is_aligned else 1)
         self.count, self._sizes = count, sizes
         self.shape = (len(buffers[0]) // (THREADS * self.length), THREADS, self.length)
-        self.starts = lanes(len(buffers[0]) // self.length) * self.length
+        self.starts = strided_iota(len(buffers[0]) // self.length) * self.length
         self._is_whole = self.starts + self.length <= count
 
     def ends_within(self, length: int) -> bool:

@@ -13,15 +13,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from apitensor._arithmetic import quotient
 from apitensor._formula.approximation import approximately
-from apitensor.pallas.arithmetic import quotient
-from apitensor.pallas.mosaic.assembly import Shape
-from apitensor.pallas.mosaic.exchange import across_neighbours
-from apitensor.pallas.mosaic.launch import InPlace
-from apitensor.pallas.mosaic.many import Tiled, launch_on_tiles
-from apitensor.pallas.mosaic.maths import on_each
-from apitensor.pallas.mosaic.memory import Buffer
-from apitensor.pallas.mosaic.registers import full, places_in_vectors, repeated, split, where
+from apitensor.pallas.gpu.launch import InPlace
+from apitensor.pallas.gpu.ptx.assembly import Shape
+from apitensor.pallas.gpu.ptx.buffer import Buffer
+from apitensor.pallas.gpu.ptx.elementwise import map_elements
+from apitensor.pallas.gpu.ptx.multi_tensor import TensorList, launch_multi_tensor
+from apitensor.pallas.gpu.ptx.registers import broadcast, element_iota, full, split, where
+from apitensor.pallas.gpu.reductions import warp_reduce
 from apitensor.pallas.optim.tile import Tile
 
 # In elements. Tuned on an H200, with AdamW on GPT-2, ResNet-50 and 448 adapter matrices.
@@ -39,10 +39,10 @@ class _Elements:
     sharing: int
 
     def each(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return on_each(approximately(function), *arguments)  # The rules divide only by roots, which are in range.
+        return map_elements(approximately(function), *arguments)  # The rules divide only by roots, which are in range.
 
     def positions(self) -> jax.Array:
-        return repeated(self.tile.starts, self.tile.length) + places_in_vectors(self.tile.shape)
+        return broadcast(self.tile.starts, self.tile.length) + element_iota(self.tile.shape)
 
     def places(self) -> jax.Array:
         return self.positions() & (self.sharing - 1)
@@ -50,7 +50,7 @@ class _Elements:
     def largest(self, integers: jax.Array) -> jax.Array:
         if self.tile.ends_within(self.sharing):
             integers = where(self.positions() < self.tile.count, integers, 0)
-        return repeated(across_neighbours(lax.max, integers, self.sharing // self.tile.length), self.tile.length)
+        return broadcast(warp_reduce(lax.max, integers, self.sharing // self.tile.length), self.tile.length)
 
     def load(self, buffers: Sequence[Buffer]) -> list[jax.Array]:
         """Those that hold scales come last."""
@@ -58,7 +58,7 @@ class _Elements:
         scales = [
             x.load(quotient(tile.starts, self.sharing), mask=tile.starts < tile.count) for x in buffers[len(own) :]
         ]
-        return [*tile.load(own), *(repeated(x, tile.length) for x in scales)]
+        return [*tile.load(own), *(broadcast(x, tile.length) for x in scales)]
 
     def store(self, buffer: Buffer, value: jax.Array) -> None:
         if len(buffer) == _TILE:
@@ -68,7 +68,7 @@ class _Elements:
         buffer.store(quotient(starts, self.sharing), value=split(value, 2)[0], mask=is_first)
 
 
-def _edges(decayed: Sequence[Decayed], gradients: Tiled) -> np.ndarray:
+def _edges(decayed: Sequence[Decayed], gradients: TensorList) -> np.ndarray:
     """Where decay starts and stops in turn: a row of blocks, a row of positions in their tiles, and a row that tells
     where each block's edges end. The columns are a power of two, and the last is past every block.
     """
@@ -92,7 +92,7 @@ def _is_decayed(block: jax.Array, positions: jax.Array, edges: Buffer) -> jax.Ar
     end = lax.select(edges.load(0, before) == block, edges.load(2, before), before)
 
     def count(edge: jax.Array, passed: jax.Array) -> jax.Array:
-        return on_each(lambda passed, at, edge: passed + (at >= edge), passed, positions, edges.load(1, edge))
+        return map_elements(lambda passed, at, edge: passed + (at >= edge), passed, positions, edges.load(1, edge))
 
     return lax.fori_loop(before, end, count, full(positions.shape, before, jnp.int32)) & 1 != 0
 
@@ -115,8 +115,8 @@ def update(
     """
     most_shared = max(sharing, default=1)
     flat = jax.tree.map(jnp.ravel, leaves)
-    gradients, parameters = (Tiled([leaf[i] for leaf in flat], _TILE) for i in range(2))
-    kept = [Tiled([leaf[2][i] for leaf in flat], _TILE // shared) for i, shared in enumerate(sharing)]
+    gradients, parameters = (TensorList([leaf[i] for leaf in flat], _TILE) for i in range(2))
+    kept = [TensorList([leaf[2][i] for leaf in flat], _TILE // shared) for i, shared in enumerate(sharing)]
     has_params, is_uniform = leaves[0][1] is not None, set(decayed) in ({True}, {False})
 
     # What is reused is read from its result.
@@ -138,7 +138,7 @@ def update(
         for buffer, value in zip(written, formula(elements, c, decays, g, p, old), strict=True):
             elements.store(buffer, value)
 
-    outputs = zip(*launch_on_tiles("update", kernel, [*sources, *tables], results), strict=True)
+    outputs = zip(*launch_multi_tensor("update", kernel, [*sources, *tables], results), strict=True)
     return [
         x.reshape(like.shape)
         for new, (g, _, old) in zip(outputs, leaves, strict=True)
@@ -146,5 +146,5 @@ def update(
     ]
 
 
-def _result(like: Tiled, dtype: jnp.dtype, in_place: bool) -> Tiled:
-    return Tiled([InPlace(x) if in_place else Shape(x.shape, dtype) for x in like.arrays], like.length)
+def _result(like: TensorList, dtype: jnp.dtype, in_place: bool) -> TensorList:
+    return TensorList([InPlace(x) if in_place else Shape(x.shape, dtype) for x in like.arrays], like.length)

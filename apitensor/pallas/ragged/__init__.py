@@ -1,1 +1,1 @@
-"""The kernels of `apitensor.ragged`, and the shapes that they share with its XLA paths."""
+"""The kernels of `apitensor.ragged`, with a folder for each operation."""

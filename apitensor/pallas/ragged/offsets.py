@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from apitensor.pallas.arithmetic import Index, ceil_div, round_up
-from apitensor.pallas.mosaic.assembly import THREADS
-from apitensor.pallas.mosaic.exchange import largest
-from apitensor.pallas.mosaic.memory import Buffer, synchronise
-from apitensor.pallas.mosaic.registers import WARP, full, lanes, steps_and_threads, where
+from apitensor._arithmetic import Index, ceil_div, round_up
+from apitensor.pallas.gpu.ptx.assembly import THREADS
+from apitensor.pallas.gpu.ptx.barriers import sync_threads
+from apitensor.pallas.gpu.ptx.buffer import Buffer
+from apitensor.pallas.gpu.ptx.registers import WARP, full, steps_and_threads, thread_index, where
+from apitensor.pallas.gpu.ptx.shuffles import warp_max
 
 GOOD, HAS_LONG, BAD = range(3)  # verdicts
 _CHECKED_AT_ONCE = 1024
@@ -34,27 +35,27 @@ def sequences_at(offsets: Buffer, rows: jax.Array) -> jax.Array:
     return lax.fori_loop(jnp.int32(0), jnp.int32(turns), narrow, full(rows.shape, 0, jnp.int32))
 
 
-def shares_of(offsets: jax.Array) -> int:
+def blocks_to_check(offsets: jax.Array) -> int:
     """How many blocks should check them."""
     return min(THREADS, ceil_div(len(offsets), _CHECKED_AT_ONCE))
 
 
-def check_share(verdicts: Buffer, share: Index, *sides: tuple[Buffer, int], long: int | None = None) -> None:
+def check_offsets(statuses: Buffer, share: Index, *sides: tuple[Buffer, int], long: int | None = None) -> None:
     """Write ``verdicts[share]``, for offsets and their capacities. A sequence is long if it has more than ``long``."""
-    longest = functools.reduce(jnp.maximum, (_longest(*side, share, len(verdicts)) for side in sides))
-    verdicts.store(share, value=GOOD, mask=lanes() == 0)
-    for verdict, most in [(HAS_LONG, long), (BAD, _IMPOSSIBLE - 1)]:
+    longest = functools.reduce(jnp.maximum, (_longest(*side, share, len(statuses)) for side in sides))
+    statuses.store(share, value=GOOD, mask=thread_index() == 0)
+    for status, most in [(HAS_LONG, long), (BAD, _IMPOSSIBLE - 1)]:
         if most is not None:
-            synchronise()
-            verdicts.store(share, value=verdict, mask=longest > most)
+            sync_threads()
+            statuses.store(share, value=status, mask=longest > most)
 
 
-def worst(verdicts: Buffer) -> jax.Array:
-    if len(verdicts) == 1:
-        return verdicts.load(0)
-    step, thread = steps_and_threads(ceil_div(len(verdicts), WARP))
+def worst_status(statuses: Buffer) -> jax.Array:
+    if len(statuses) == 1:
+        return statuses.load(0)
+    step, thread = steps_and_threads(ceil_div(len(statuses), WARP))
     share = step * WARP + (thread & (WARP - 1))
-    return largest(verdicts.load(share, mask=share < len(verdicts)))
+    return warp_max(statuses.load(share, mask=share < len(statuses)))
 
 
 def _longest(offsets: Buffer, capacity: int, share: Index, shares: int) -> jax.Array:
@@ -63,7 +64,7 @@ def _longest(offsets: Buffer, capacity: int, share: Index, shares: int) -> jax.A
     together = min(_CHECKED_AT_ONCE, round_up(count + 1, THREADS))
 
     def add(step: jax.Array, longest: jax.Array) -> jax.Array:
-        places = [(step * shares + share) * together + first + lanes() for first in range(0, together, THREADS)]
+        places = [(step * shares + share) * together + first + thread_index() for first in range(0, together, THREADS)]
         for start, end in [[offsets.load(at + side, mask=at < count) for side in (0, 1)] for at in places]:
             longest = jnp.maximum(longest, where(end < start, _IMPOSSIBLE, end - start))
         return longest

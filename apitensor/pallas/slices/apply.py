@@ -15,17 +15,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from apitensor._arithmetic import all_of, ceil_div, div_rem, round_up, unravel
 from apitensor._array.dtypes import DType, int64, missing_value
+from apitensor._descriptions.windows import Plan, bounds, first_position, position_dtype, whole
 from apitensor._formula.scalar_function import ScalarFunction
-from apitensor.pallas.arithmetic import all_of, ceil_div, div_rem, round_up, unravel
-from apitensor.pallas.mosaic.assembly import THREADS
-from apitensor.pallas.mosaic.launch import InPlace, launch
-from apitensor.pallas.mosaic.maths import convert, evaluate, on_each
-from apitensor.pallas.mosaic.memory import Buffer, Part
-from apitensor.pallas.mosaic.registers import VECTOR_BYTES, full, lanes, places_in_vectors, repeated, where
-from apitensor.pallas.mosaic.runs import SHORTEST_BYTES, start_load
+from apitensor.pallas.gpu.launch import InPlace, launch
+from apitensor.pallas.gpu.ptx.assembly import THREADS
+from apitensor.pallas.gpu.ptx.buffer import Buffer, Part
+from apitensor.pallas.gpu.ptx.elementwise import convert, evaluate, map_elements
+from apitensor.pallas.gpu.ptx.registers import VECTOR_BYTES, broadcast, element_iota, full, strided_iota, where
+from apitensor.pallas.gpu.ptx.unaligned_vectors import SHORTEST_BYTES, start_load
 from apitensor.pallas.slices.layout import Address, Layout, known_shift, lay_out
-from apitensor.pallas.slices.windows import Plan, bounds, first_position, position_dtype, whole
 
 # Tuned on an H100, on the benchmark's windows.
 _STEPS = {"reading": 2, "filling": 2, "by element": 8}  # vectors for each thread
@@ -148,7 +148,7 @@ class _Vectors:
         block: jax.Array,
     ) -> None:
         self._cut, self._starts, self._dtype, self._columns = cut, starts, block.dtype, layout.shape[-1]
-        row, place = cut.locate(block * (cut.steps * THREADS) + lanes(cut.steps * THREADS).astype(block.dtype))
+        row, place = cut.locate(block * (cut.steps * THREADS) + strided_iota(cut.steps * THREADS).astype(block.dtype))
         self._coordinates = unravel(row, layout.shape[:-1])
         head = self._row_start(layout.addresses[-1]) & (cut.period - 1) if cut.head is None else cut.head
         self._column = place * cut.length - head
@@ -184,7 +184,7 @@ class _Vectors:
         if not any(address.strides):
             scalar = buffer.load(self._row_start(address), mask=self._exists)
             return lambda: scalar
-        return functools.partial(repeated, buffer.load(self._row_start(address), mask=self._row_inside), length)
+        return functools.partial(broadcast, buffer.load(self._row_start(address), mask=self._row_inside), length)
 
     def prefetch_ends(self, buffer: Buffer, address: Address) -> None:
         (mask, part), length = self.inside, self._cut.length
@@ -195,6 +195,6 @@ class _Vectors:
     def missing_outside(self, value: jax.Array) -> jax.Array:
         (mask, part), length = self.inside, self._cut.length
         low, high = (full(mask.shape, end, jnp.int32) for end in part or (0, length))
-        low, high = repeated(low, length), repeated(where(mask, high, 0), length)
-        place, missing = places_in_vectors(low.shape), missing_value(value.dtype)
-        return on_each(lambda x, keep: jnp.where(keep, x, missing), value, (place >= low) & (place < high))
+        low, high = broadcast(low, length), broadcast(where(mask, high, 0), length)
+        place, missing = element_iota(low.shape), missing_value(value.dtype)
+        return map_elements(lambda x, keep: jnp.where(keep, x, missing), value, (place >= low) & (place < high))

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from apitensor.pallas.arithmetic import strides_of
-from apitensor.pallas.slices.windows import Placement, Plan, Run
+from apitensor._arithmetic import strides_of
+from apitensor._descriptions.windows import Placement, Plan, Run
 
 
 class Start(NamedTuple):

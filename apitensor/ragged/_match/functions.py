@@ -11,9 +11,9 @@ from jax import lax
 from apitensor._array.arguments import as_count
 from apitensor._array.boundary import ArrayLike, wrap_like
 from apitensor._array.operands import concrete
+from apitensor._descriptions.pairs import PairShape
 from apitensor._formula.scalar_function import ScalarFunction
 from apitensor._primitive.report import report_unless
-from apitensor.pallas.ragged.pairs import PairShape
 from apitensor.ragged._checks import check_operands, resolve_precision, trace_activation, with_room
 from apitensor.ragged._match import rules
 from apitensor.ragged._match.matches import Matches, assemble_matches

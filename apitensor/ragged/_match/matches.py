@@ -12,7 +12,7 @@ from jax.tree_util import GetAttrKey
 from apitensor._array.arguments import as_count
 from apitensor._array.boundary import unwrap, wrap_like
 from apitensor._array.operands import concrete
-from apitensor.pallas.ragged.pairs import PairShape
+from apitensor._descriptions.pairs import PairShape
 from apitensor.ragged import _padding
 from apitensor.ragged._building import check_width
 from apitensor.ragged._offsets import as_filler, running_total, sequence_index

@@ -33,7 +33,7 @@ def _projection_xla(x: jax.Array, w: jax.Array, count: jax.Array, *, result: Sha
 
 
 def _projection_kernel(x: jax.Array, w: jax.Array, count: jax.Array, *, result: Shape, **params: Any) -> jax.Array:
-    from apitensor.pallas.ragged import projection
+    from apitensor.pallas.ragged.match import projection
 
     return projection.project(x, lax.collapse(w, 1), **params).reshape(result.shape)
 
@@ -61,7 +61,7 @@ def _w_gradient(x: jax.Array, gradient: jax.Array, count: jax.Array, *, result: 
 def _w_gradient_kernel(
     x: jax.Array, gradient: jax.Array, count: jax.Array, *, result: Shape, **params: Any
 ) -> jax.Array:
-    from apitensor.pallas.ragged import projection
+    from apitensor.pallas.ragged.match import projection
 
     total = projection.w_gradient(x, _by_row_of_x(gradient, x, result), count, **params)
     return total.astype(result.dtype).reshape(result.shape)

@@ -11,9 +11,9 @@ from typing import Any
 import jax
 
 from apitensor._array.dtypes import working_dtype
+from apitensor._descriptions.pairs import PairShape
 from apitensor._formula.scalar_function import ScalarFunction
 from apitensor._primitive.definition import Rules, Shape, define_primitive, jvp_through
-from apitensor.pallas.ragged.pairs import PairShape
 from apitensor.ragged._match import xla
 from apitensor.ragged._match.projection import project, project_real_rows
 from apitensor.ragged._match.xla import activate
@@ -21,19 +21,19 @@ from apitensor.ragged._trilinear import TrilinearForm, bilinear_tangent, why_no_
 
 
 def _match_projected_kernel(*operands: jax.Array, **params: Any) -> Any:
-    from apitensor.pallas.ragged.match import match_projected
+    from apitensor.pallas.ragged.match.forward import match_projected
 
     return match_projected(*operands, **params)
 
 
 def _projection_gradient_kernel(*operands: jax.Array, **params: Any) -> Any:
-    from apitensor.pallas.ragged.match_gradient import projection_gradient
+    from apitensor.pallas.ragged.match.backward import projection_gradient
 
     return projection_gradient(*operands, **params)
 
 
 def _y_gradient_kernel(*operands: jax.Array, **params: Any) -> Any:
-    from apitensor.pallas.ragged.match_gradient import y_gradient
+    from apitensor.pallas.ragged.match.backward import y_gradient
 
     return y_gradient(*operands, **params)
 
@@ -95,10 +95,10 @@ def _match_kernel(
     result: Shape,
     **params: Any,
 ) -> jax.Array:
-    from apitensor.pallas.mosaic import maths
-    from apitensor.pallas.ragged import match as kernel
+    from apitensor.pallas.gpu.ptx import elementwise
+    from apitensor.pallas.ragged.match import forward as kernel
 
-    if activation is not None and maths.why_not_in_kernel(activation):
+    if activation is not None and elementwise.why_not_in_kernel(activation):
         scores = _match_kernel(x, w, y, *rest[:2], activation=None, result=_unrounded(result), **params)
         return _finish(scores, *rest, activation=activation, result=result, shape=params["shape"])
     if kernel.projects_well(x, w, params["shape"], len(rest[0]) - 1, params["precision"]):

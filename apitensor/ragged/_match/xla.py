@@ -16,10 +16,10 @@ from jax import lax
 
 from apitensor._array.dtypes import working_dtype
 from apitensor._compat import CPU_WIDENS_BEFORE_LOOPS
+from apitensor._descriptions.pairs import PairShape
 from apitensor._formula.scalar_function import ScalarFunction
 from apitensor._primitive.definition import Shape
 from apitensor.nn._fused import evaluate
-from apitensor.pallas.ragged.pairs import PairShape
 from apitensor.ragged._offsets import (
     Pairs,
     lay_out_pairs,

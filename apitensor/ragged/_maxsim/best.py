@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from apitensor._arithmetic import ceil_div
 from apitensor._array.dtypes import working_dtype
+from apitensor._descriptions.ranking import from_key, to_key
+from apitensor._descriptions.search import PADDING, Search
 from apitensor._primitive.definition import Shape
-from apitensor.pallas.arithmetic import ceil_div
-from apitensor.pallas.ragged.ranking import from_key, to_key
-from apitensor.pallas.ragged.search import PADDING, Search
 from apitensor.ragged._maxsim import rules, xla
 from apitensor.ragged._offsets import missing_unless
 
@@ -73,11 +73,11 @@ def _xla(search: Search, mask: jax.Array | None, *, k: int, precision: Any) -> l
 
 
 def _kernel(search: Search, mask: jax.Array | None, *, k: int, precision: Any) -> list[jax.Array]:
-    from apitensor.pallas.ragged import maxsim, selection
+    from apitensor.pallas.ragged.maxsim import dense, selection
 
     def score(_: jax.Array, batch: Search) -> jax.Array:
         maxima = rules.token_maxima(batch, with_winners=False, precision=precision)[1]
-        return maxsim.sum_by_query(maxima, batch, verdicts=None)
+        return dense.sum_by_query(maxima, batch, statuses=None)
 
     if not rules.has_products(search):
         return _xla(search, mask, k=k, precision=precision)

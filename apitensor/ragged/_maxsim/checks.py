@@ -13,7 +13,7 @@ from apitensor._array.dtypes import int32, working_dtype
 from apitensor._array.execution import is_traced
 from apitensor._array.intake import as_jax
 from apitensor._array.positions import saturated
-from apitensor.pallas.ragged.search import PADDING, Search
+from apitensor._descriptions.search import PADDING, Search
 from apitensor.ragged._checks import check_sequences
 from apitensor.ragged._offsets import as_filler
 from apitensor.ragged._quantized.quantized import Quantized, check_quantized

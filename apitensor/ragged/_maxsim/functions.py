@@ -10,8 +10,8 @@ from jax import lax
 from apitensor._array.arguments import as_count
 from apitensor._array.boundary import ArrayLike, wrap_like
 from apitensor._array.dtypes import working_dtype
+from apitensor._descriptions.search import PADDING, Search
 from apitensor._primitive.report import report_unless
-from apitensor.pallas.ragged.search import PADDING, Search
 from apitensor.ragged._checks import check_paired, resolve_precision
 from apitensor.ragged._maxsim import checks, rules, xla
 from apitensor.ragged._maxsim.best import best_documents

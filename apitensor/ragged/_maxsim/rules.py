@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from apitensor._array.dtypes import working_dtype
+from apitensor._descriptions.search import Search
 from apitensor._primitive.definition import Rules, Shape, define_primitive
-from apitensor.pallas.ragged.search import Search
 from apitensor.ragged._maxsim import xla
 from apitensor.ragged._offsets import locate, take_rows
 from apitensor.ragged._topk.winners import won_products
@@ -43,7 +43,7 @@ def _shapes(search: Search, *, with_winners: bool, **_: Any) -> list[Shape]:
 def why_no_kernel(search: Search, *_: Any, precision: Any, **params: Any) -> str | None:
     if (reason := why_no_product_kernel(search.queries, precision=precision)) or search.is_plain:
         return reason
-    from apitensor.pallas.ragged.maxsim_gathered import why_not
+    from apitensor.pallas.ragged.maxsim.gathered import why_not
 
     return why_not(search, precision)
 
@@ -54,18 +54,18 @@ def has_products(search: Search) -> bool:
 
 def token_maxima(search: Search, **params: Any) -> list[jax.Array]:
     """By the kernel that suits the operands."""
-    from apitensor.pallas.ragged import maxsim, maxsim_gathered
+    from apitensor.pallas.ragged.maxsim import dense, gathered
 
-    return (maxsim.token_maxima if search.is_plain else maxsim_gathered.token_maxima)(search, **params)
+    return (dense.token_maxima if search.is_plain else gathered.token_maxima)(search, **params)
 
 
 def _kernel(search: Search, **params: Any) -> list[jax.Array]:
-    from apitensor.pallas.ragged.maxsim import sum_by_query
+    from apitensor.pallas.ragged.maxsim.dense import sum_by_query
 
     if not has_products(search):
         return xla.scores(search, **params)
-    verdicts, maxima, *winners = token_maxima(search, **params)
-    return [sum_by_query(maxima, search, verdicts), *winners]
+    statuses, maxima, *winners = token_maxima(search, **params)
+    return [sum_by_query(maxima, search, statuses), *winners]
 
 
 def jvp(operands: Sequence[Search], tangents: Sequence[Search], *, with_winners: bool, precision: Any) -> Any:

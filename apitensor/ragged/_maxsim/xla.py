@@ -13,8 +13,8 @@ from jax import lax
 
 from apitensor._array.dtypes import working_dtype
 from apitensor._array.extremes import maximum, restore_nan
-from apitensor.pallas.codes import unpack
-from apitensor.pallas.ragged.search import PADDING, Search
+from apitensor._descriptions.codes import unpack
+from apitensor._descriptions.search import PADDING, Search
 from apitensor.ragged._match.xla import TILE, gather_rows
 from apitensor.ragged._offsets import locate, missing_unless, pairs_hold, take_rows
 

@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from apitensor._arithmetic import ceil_div
 from apitensor._array.dtypes import working_dtype
 from apitensor._compat import CPU_WIDENS_BEFORE_LOOPS
+from apitensor._descriptions.codes import WORD_BITS, pack, unpack
 from apitensor._primitive.definition import Rules, Shape, define_primitive
-from apitensor.pallas.arithmetic import ceil_div
-from apitensor.pallas.codes import WORD_BITS, pack, unpack
 from apitensor.ragged._offsets import missing_unless, offsets_hold, report_offsets
 
 _ROUNDED_AT_ONCE = 2**21  # elements, which bounds the temporary memory

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from apitensor._array.dtypes import DType, int32, working_dtype
-from apitensor.pallas.ragged.segment_formula import Formula, Terms
+from apitensor._descriptions.segment_formula import SegmentFormula, Terms
 
 Kind = Literal["sum", "mean", "max", "min"]
 Softmax = Literal["softmax", "log_softmax"]
@@ -35,7 +35,7 @@ def _bound(dtype: DType, kind: Kind) -> Any:
 
 
 @functools.cache
-def reduction(kind: Kind, dtype: DType, with_winners: bool) -> Formula:
+def reduction(kind: Kind, dtype: DType, with_winners: bool) -> SegmentFormula:
     """With a result of ``dtype``. The winner is the first row that holds the extreme, or a NaN."""
     held = int32 if dtype.kind in "biu" and dtype.itemsize < 4 else dtype
     held = working_dtype(held) if kind in ("sum", "mean") else held
@@ -47,11 +47,13 @@ def reduction(kind: Kind, dtype: DType, with_winners: bool) -> Formula:
         return jnp.where((x == best) | (x != x), row, NO_WINNER)
 
     if kind in ("sum", "mean"):
-        return Formula(kind, _divided if kind == "mean" else _as_they_are, terms, ("add",), (np.zeros((), held),))
+        return SegmentFormula(
+            kind, _divided if kind == "mean" else _as_they_are, terms, ("add",), (np.zeros((), held),)
+        )
     bound = np.asarray(_bound(dtype, kind), held)
     if not with_winners:
-        return Formula(kind, _as_they_are, terms, (kind,), (bound,), bound)  # type: ignore[arg-type]
-    return Formula(kind, _as_they_are, terms, (kind, "min"), (bound, NO_WINNER), bound, if_it_wins)  # type: ignore[arg-type]
+        return SegmentFormula(kind, _as_they_are, terms, (kind,), (bound,), bound)  # type: ignore[arg-type]
+    return SegmentFormula(kind, _as_they_are, terms, (kind, "min"), (bound, NO_WINNER), bound, if_it_wins)  # type: ignore[arg-type]
 
 
 def _to_the_winner(row: jax.Array, value: jax.Array, winner: jax.Array) -> jax.Array:
@@ -59,15 +61,15 @@ def _to_the_winner(row: jax.Array, value: jax.Array, winner: jax.Array) -> jax.A
 
 
 # The transpose of each reduction.
-BROADCASTS: dict[Kind, Formula] = {
-    "sum": Formula("broadcast", _as_they_are, spread=lambda _, value: value),
-    "mean": Formula("mean_gradient", _divided, spread=lambda _, value: value),
-    "max": Formula("max_gradient", _as_they_are, spread=_to_the_winner),
+BROADCASTS: dict[Kind, SegmentFormula] = {
+    "sum": SegmentFormula("broadcast", _as_they_are, spread=lambda _, value: value),
+    "mean": SegmentFormula("mean_gradient", _divided, spread=lambda _, value: value),
+    "max": SegmentFormula("max_gradient", _as_they_are, spread=_to_the_winner),
 }
 
 
 @functools.cache
-def softmax(kind: Softmax, dtype: DType) -> Formula:
+def softmax(kind: Softmax, dtype: DType) -> SegmentFormula:
     held = working_dtype(dtype)
 
     def terms(_: jax.Array, x: jax.Array) -> Terms:
@@ -84,7 +86,7 @@ def softmax(kind: Softmax, dtype: DType) -> Formula:
         below = x.astype(held) - top
         return jnp.exp(below) * scale if kind == "softmax" else below - scale
 
-    return Formula(
+    return SegmentFormula(
         kind, summarise, terms, ("max", "add"), (np.asarray(-np.inf, dtype), np.zeros((), held)), -np.inf, weigh, spread
     )
 
@@ -98,9 +100,9 @@ _SLOPES: dict[Slope, tuple[Any, Any]] = {
 
 
 @functools.cache
-def slope(kind: Slope, dtype: DType) -> Formula:
+def slope(kind: Slope, dtype: DType) -> SegmentFormula:
     held, (term, row) = working_dtype(dtype), _SLOPES[kind]
-    return Formula(
+    return SegmentFormula(
         kind,
         _as_they_are,
         lambda _, y, t: [term(y.astype(held), t.astype(held))],

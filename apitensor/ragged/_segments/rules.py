@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from apitensor._array.dtypes import BOOLEAN, NARROW, REAL, DType, rank_of
+from apitensor._descriptions.pairs import MOST_ENTRIES
 from apitensor._primitive.definition import Rules, Shape, define_primitive, jvp_through
 from apitensor._primitive.sharding import Axes
-from apitensor.pallas.ragged.pairs import MOST_ENTRIES
 from apitensor.ragged._offsets import grouped, map_rows
 from apitensor.ragged._segments import formulas, xla
 from apitensor.ragged._segments.formulas import Kind, Slope, Softmax
@@ -23,7 +23,7 @@ _NARROWEST_STRIP = 8  # columns of a team, where a row has more
 
 
 def _kernels() -> Any:
-    from apitensor.pallas.ragged import segments
+    from apitensor.pallas.ragged.segments import reduce as segments
 
     return segments
 
@@ -32,7 +32,7 @@ def _define(name: str, run: Callable[..., Any], shape: Callable[..., Any], **rul
     """``run(path, *operands)`` computes it with the functions of `xla`, or with the kernels of the same names."""
 
     def unsupported(*operands: Shape, **params: Any) -> str | None:
-        from apitensor.pallas.mosaic.cards import why_no_kernels
+        from apitensor.pallas.gpu.devices import why_no_kernels
 
         arrays = [*operands, *jax.tree.leaves(shape(*operands, **params))]
         if other := [x.dtype for x in arrays if x.dtype not in NARROW or not BOOLEAN <= rank_of(x.dtype) <= REAL]:
@@ -179,7 +179,7 @@ def _move(
     is_summing = back and ids is not None
     if path is xla:
         return (xla.move_back if is_summing else xla.move)(values, source_offsets, offsets, ids, capacity)
-    from apitensor.pallas.ragged.move import move
+    from apitensor.pallas.ragged.segments.move import move
 
     sources = grouped(ids, len(offsets) - 1) if is_summing else (ids, None)
     return move(values, source_offsets, offsets, *sources, capacity=capacity)

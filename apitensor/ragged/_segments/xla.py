@@ -1,4 +1,4 @@
-"""The XLA path: a `Formula` through scatters and gathers. Values are matrices."""
+"""The XLA path: a `SegmentFormula` through scatters and gathers. Values are matrices."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from apitensor._array.dtypes import working_dtype
-from apitensor.pallas.ragged.segment_formula import Formula, Reduction, Terms
+from apitensor._descriptions.segment_formula import Reduction, SegmentFormula, Terms
 from apitensor.ragged._offsets import grouped, missing_unless, offsets_hold, take_rows
 
 _SHORTEST_CHUNK = 1024
@@ -67,7 +67,7 @@ def _for_rows(per_sequence: jax.Array, ids: jax.Array) -> jax.Array:
     return per_sequence.at[ids].get(mode="clip", indices_are_sorted=True, wrap_negative_indices=False)
 
 
-def _totals(formula: Formula, values: Sequence[jax.Array], ids: jax.Array, offsets: jax.Array) -> Terms:
+def _totals(formula: SegmentFormula, values: Sequence[jax.Array], ids: jax.Array, offsets: jax.Array) -> Terms:
     assert formula.terms is not None
     terms = [jnp.broadcast_to(x, values[0].shape) for x in formula.terms(_rows(len(ids)), *values)]
     totals: list[jax.Array] = []
@@ -77,11 +77,13 @@ def _totals(formula: Formula, values: Sequence[jax.Array], ids: jax.Array, offse
     return totals
 
 
-def _summary(formula: Formula, totals: Terms, offsets: jax.Array) -> Terms:
+def _summary(formula: SegmentFormula, totals: Terms, offsets: jax.Array) -> Terms:
     return formula.summarise(jnp.diff(offsets)[:, None], *totals)
 
 
-def _written(formula: Formula, totals: Terms, values: Terms, ids: jax.Array, offsets: jax.Array, dtype: Any) -> Any:
+def _written(
+    formula: SegmentFormula, totals: Terms, values: Terms, ids: jax.Array, offsets: jax.Array, dtype: Any
+) -> Any:
     assert formula.spread is not None
     # Without the barrier, XLA would share a gather with `_totals`, and write it out.
     summary = [_for_rows(x, lax.optimization_barrier(ids)) for x in _summary(formula, totals, offsets)]
@@ -90,18 +92,18 @@ def _written(formula: Formula, totals: Terms, values: Terms, ids: jax.Array, off
     return missing_unless(offsets_hold(offsets, len(ids)), rows)
 
 
-def reduce(formula: Formula, values: Sequence[jax.Array], offsets: jax.Array, results: Sequence[Any]) -> Any:
+def reduce(formula: SegmentFormula, values: Sequence[jax.Array], offsets: jax.Array, results: Sequence[Any]) -> Any:
     capacity = len(values[0])
     summary = _summary(formula, _totals(formula, values, _segment_ids(offsets, capacity), offsets), offsets)
     summary, valid = [x.astype(y.dtype) for x, y in zip(summary, results, strict=True)], offsets_hold(offsets, capacity)
     return [x if jnp.issubdtype(x.dtype, jnp.inexact) else missing_unless(valid, x) for x in summary]
 
 
-def spread(formula: Formula, given: Sequence[jax.Array], offsets: jax.Array, result: Any) -> jax.Array:
+def spread(formula: SegmentFormula, given: Sequence[jax.Array], offsets: jax.Array, result: Any) -> jax.Array:
     return _written(formula, given, [], _segment_ids(offsets, len(result)), offsets, result.dtype)
 
 
-def reduce_and_spread(formula: Formula, values: Sequence[jax.Array], offsets: jax.Array) -> jax.Array:
+def reduce_and_spread(formula: SegmentFormula, values: Sequence[jax.Array], offsets: jax.Array) -> jax.Array:
     ids = _segment_ids(offsets, len(values[0]))
     return _written(formula, _totals(formula, values, ids, offsets), values, ids, offsets, values[0].dtype)
 

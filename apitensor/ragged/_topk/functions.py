@@ -9,8 +9,8 @@ from jax import lax
 
 from apitensor._array.arguments import as_ints
 from apitensor._array.boundary import ArrayLike, wrap_like
+from apitensor._descriptions.pairs import PairShape
 from apitensor._formula.scalar_function import ScalarFunction
-from apitensor.pallas.ragged.pairs import PairShape
 from apitensor.ragged._checks import check_operands, resolve_precision, trace_activation, with_room
 from apitensor.ragged._match.matches import Matches
 from apitensor.ragged._match.projection import project_real_rows

@@ -13,11 +13,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from apitensor._array.dtypes import working_dtype
+from apitensor._descriptions.pairs import PairShape
+from apitensor._descriptions.ranking import top_means
 from apitensor._formula.scalar_function import ScalarFunction
 from apitensor._primitive.definition import Rules, Shape, define_primitive, jvp_through
 from apitensor.nn._fused import evaluate
-from apitensor.pallas.ragged.pairs import PairShape
-from apitensor.pallas.ragged.ranking import top_means
 from apitensor.ragged._offsets import lay_out_pairs, locate, pairs_hold, take_rows
 from apitensor.ragged._topk import xla
 from apitensor.ragged._topk.winners import MOST_RANKS_IN_KERNEL, won_products
@@ -27,11 +27,11 @@ from apitensor.ragged._trilinear import why_no_product_kernel
 def _unsupported(
     *operands: Shape, shape: PairShape, ks: tuple[int, ...], activation: Any = None, precision: Any = None, **_: Any
 ) -> str | None:
-    from apitensor.pallas.mosaic import maths
+    from apitensor.pallas.gpu.ptx import elementwise
 
     if shape.ranks(ks) > MOST_RANKS_IN_KERNEL:
         return f"the kernel takes k up to {MOST_RANKS_IN_KERNEL}, not {ks[-1]}"
-    if activation is not None and maths.why_not_in_kernel(activation):
+    if activation is not None and elementwise.why_not_in_kernel(activation):
         return f"the kernel cannot lower the activation {activation.name}"
     return why_no_product_kernel(*operands, precision=precision)
 
@@ -100,13 +100,13 @@ def _products_xla(*operands: jax.Array, activation: ScalarFunction | None, **par
 
 
 def _pool_matrices_kernel(*operands: jax.Array, **params: Any) -> Any:
-    from apitensor.pallas.ragged.topk import pool_matrices
+    from apitensor.pallas.ragged.topk.forward import pool_matrices
 
     return pool_matrices(*operands, **params)
 
 
 def _pool_products_kernel(*operands: jax.Array, **params: Any) -> Any:
-    from apitensor.pallas.ragged.topk import pool_products
+    from apitensor.pallas.ragged.topk.forward import pool_products
 
     return pool_products(*operands, **params)
 

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from apitensor._array.dtypes import working_dtype
+from apitensor._descriptions.codes import unpack
+from apitensor._descriptions.pairs import PairShape
 from apitensor._primitive.definition import Shape
-from apitensor.pallas.codes import unpack
-from apitensor.pallas.ragged.pairs import PairShape
 from apitensor.ragged._match.xla import gather_rows
 from apitensor.ragged._offsets import grouped, missing_unless, pairs_hold, take_rows
 from apitensor.ragged._trilinear import TrilinearForm, why_no_product_kernel
@@ -31,7 +31,7 @@ def won_products(
     bits: int | None = None,
     **params: Any,
 ) -> jax.Array:
-    """``rows[r] · y[winners[k, r]]``, unrounded; 0 where there is no winner. See `pallas.winners` for the rest.
+    """``rows[r] · y[winners[k, r]]``, unrounded; 0 where there is no winner. See `pallas.ragged.topk.winners`.
 
     With ``bits``, y holds packed codes.
     """
@@ -91,7 +91,7 @@ def _y_gradient_xla(weights: jax.Array, rows: jax.Array, winners: jax.Array, *, 
 
 
 def _row_gradient_kernel(*operands: jax.Array, result: Shape, bits: int | None, **_: Any) -> jax.Array:
-    from apitensor.pallas.ragged import winners
+    from apitensor.pallas.ragged.topk import winners
 
     return winners.row_gradient(*operands, dtype=result.dtype, bits=bits)[:, : result.shape[1]]
 
@@ -103,8 +103,8 @@ def _why_no_y_gradient(weights: Shape, *others: Shape, all_against_all: bool, **
 
 
 def _y_gradient_kernel(*operands: Any, bits: None, all_against_all: bool, shape: PairShape, **params: Any) -> Any:
-    from apitensor.pallas.ragged.maxsim_gradient import document_gradient
-    from apitensor.pallas.ragged.winners import Mentions, y_gradient
+    from apitensor.pallas.ragged.maxsim.backward import document_gradient
+    from apitensor.pallas.ragged.topk.winners import Mentions, y_gradient
 
     weights, rows, winners, x_offsets, y_offsets, *naming = operands
     if all_against_all and not naming:

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from apitensor._array.dtypes import working_dtype
+from apitensor._descriptions.pairs import PairShape
+from apitensor._descriptions.ranking import top_means
 from apitensor._primitive.definition import Shape
-from apitensor.pallas.ragged.pairs import PairShape
-from apitensor.pallas.ragged.ranking import top_means
 from apitensor.ragged._match.xla import GROUP, TILE, gather_rows, locate_rows, shared_by_members
 from apitensor.ragged._offsets import lay_out_pairs, locate, missing_unless, running_total
 

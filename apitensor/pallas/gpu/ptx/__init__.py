@@ -1,0 +1,1 @@
+"""What Pallas has no operation for, in PTX or MLIR."""

@@ -1,0 +1,128 @@
+"""A `Buffer` on the card, in PTX."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from apitensor._arithmetic import Index
+from apitensor.pallas.gpu.ptx.assembly import Shape, batched, braced, inline_ptx, per_thread
+from apitensor.pallas.gpu.ptx.buffer import Buffer, Part
+from apitensor.pallas.gpu.ptx.elementwise import convert
+from apitensor.pallas.gpu.ptx.registers import VECTOR_BYTES, where
+
+
+@dataclasses.dataclass(frozen=True)
+class DeviceBuffer(Buffer):
+    start: jax.Array  # its address
+    space: str  # as a load names it: "shared", "global", or "global.nc" if no block writes to it
+    ref: Any  # Pallas's own, for TMA, with a first axis for the members of a vmap if it is in global memory
+    member: Index = 0
+
+    def address(self, *index: Index) -> jax.Array:
+        address = self.start
+        with jax.enable_x64(True):
+            for axis in sorted(range(len(index)), key=lambda axis: jnp.ndim(index[axis])):  # scalars first
+                stride = math.prod(self.shape[axis + 1 :]) * self.dtype.itemsize
+                address += jnp.asarray(index[axis]).astype(address.dtype) * stride
+        return address
+
+    def _load(self, index: Sequence[Index], mask: Any, result: Shape, length: int, fill: np.ndarray) -> jax.Array:
+        def text(words: list[str], address: list[str], mask: Sequence[str] = ()) -> str:
+            bits = int.from_bytes(fill.tobytes() * (length // len(words)), "little")
+            filled = _moves(words, [str(bits)] * len(words) * len(mask), length * self.dtype.itemsize)
+            return filled + self._whole("ld", words, address[0], length, mask)
+
+        operands, stored = [self.address(*index), *_present(mask)], Shape(result.shape, self._stored_dtype)
+        return convert(inline_ptx(text, operands, [stored], times=per_thread(result.shape) // length)[0], self.dtype)
+
+    def load_into(self, values: jax.Array, at: jax.Array, part: tuple[Index, Index]) -> jax.Array:
+        def text(words: list[str], old: list[str], address: list[str], low: list[str], high: list[str]) -> str:
+            start = (
+                _moves(words, old, length * self.dtype.itemsize)
+                + f".reg .pred on; setp.ge.s32 on, {low[0]}, {high[0]};"
+            )
+            return start + self._elements("ld", words, address[0], length, low[0], high[0])
+
+        values, length = convert(values, self._stored_dtype), values.shape[2]
+        operands = [values, self.address(at), *_ends(part, None)]
+        return convert(
+            inline_ptx(text, operands, [Shape(values.shape, values.dtype)], times=len(values))[0], self.dtype
+        )
+
+    def _store(self, index: Sequence[Index], mask: Any, part: Part, value: jax.Array, length: int) -> None:
+        def masked(words: list[str], address: list[str], mask: Sequence[str] = ()) -> str:
+            return self._whole("st", words, address[0], length, mask)
+
+        def in_part(words: list[str], address: list[str], low: list[str], high: list[str]) -> str:
+            start = f".reg .pred on; setp.le.s32 on, {low[0]}, 0; setp.ge.and.s32 on, {high[0]}, {length}, on;"
+            start += f"{masked(words, address, ['on'])} setp.ge.or.s32 on, {low[0]}, {high[0]}, on;"
+            return start + self._elements("st", words, address[0], length, low[0], high[0])
+
+        text, conditions = (masked, _present(mask)) if part is None else (in_part, _ends(part, mask))
+        operands = [convert(value, self._stored_dtype), self.address(*index), *conditions]
+        inline_ptx(text, operands, times=per_thread(value.shape) // length)
+
+    def _copy(self, at: Any, mask: Any, source: Any, index: Sequence[Index], count: Any, length: int) -> None:
+        size = length * self.dtype.itemsize
+        instruction = f"cp.async.{'cg' if size == VECTOR_BYTES else 'ca'}.shared.global"
+
+        def text(to: list[str], address: list[str], filled: list[str], mask: Sequence[str] = ()) -> str:
+            return f"{_guard(mask)}{instruction} [{to[0]}], [{address[0]}], {size}, {filled[0]};"
+
+        operands = [self.address(at), source.address(*index), count * self.dtype.itemsize, *_present(mask)]
+        inline_ptx(text, operands, times=len(at))
+
+    def prefetch(self, *index: Index, mask: jax.Array) -> None:
+        inline_ptx(
+            lambda at, on: f"@{on[0]} prefetch.global.L2 [{at[0]}];", [self.address(*index), mask], times=len(mask)
+        )
+
+    @property
+    def _stored_dtype(self) -> jnp.dtype:
+        return jnp.dtype(jnp.uint8) if self.dtype == jnp.bool_ else self.dtype
+
+    def _access(self, verb: str, registers: Sequence[str], size: int, address: str, offset: int) -> str:
+        operands = [braced(registers), f"[{address}+{offset}]"][:: 1 if verb == "ld" else -1]
+        return f"{verb}.{self.space}{f'.v{len(registers)}' * (len(registers) > 1)}.b{8 * size} {', '.join(operands)};"
+
+    def _whole(self, verb: str, words: Sequence[str], address: str, length: int, mask: Sequence[str]) -> str:
+        size = length * self.dtype.itemsize // len(words)
+        vectors = enumerate(batched(words, VECTOR_BYTES // size))  # A long one takes several instructions.
+        return " ".join(_guard(mask) + self._access(verb, run, size, address, VECTOR_BYTES * i) for i, run in vectors)
+
+    def _elements(self, verb: str, words: Sequence[str], address: str, length: int, low: str, high: str) -> str:
+        """Skipped if the predicate ``on`` holds."""
+        size, word_size = self.dtype.itemsize, length * self.dtype.itemsize // len(words)
+        lines = [".reg .b32 one; @on bra done;"]
+        for i in range(length):
+            word, bits = words[i * size // word_size], f"{8 * (i * size % word_size)}, {8 * size}"
+            steps = [self._access(verb, [word if size == word_size else "one"], size, address, i * size)]
+            if size < word_size and verb == "st":
+                steps.insert(0, f"bfe.u32 one, {word}, {bits};")
+            elif size < word_size:
+                steps.append(f"bfi.b32 {word}, one, {word}, {bits};")
+            lines += [f"setp.le.s32 on, {low}, {i}; setp.gt.and.s32 on, {high}, {i}, on;", *(f"@on {x}" for x in steps)]
+        return " ".join([*lines, "done:"])
+
+
+def _moves(words: Sequence[str], values: Sequence[str], size: int) -> str:
+    bits = max(16, 8 * size // len(words))
+    return "".join(f"mov.b{bits} {word}, {value}; " for word, value in zip(words, values, strict=False))
+
+
+def _present(mask: jax.Array | None) -> list[jax.Array]:
+    return [] if mask is None else [mask]
+
+
+def _ends(part: tuple[Index, Index], mask: jax.Array | None) -> list[jax.Array]:
+    low, high = (jnp.asarray(end).astype(jnp.int32) for end in part)
+    return [low, high if mask is None else where(mask, high, low)]
+
+
+def _guard(mask: Sequence[str]) -> str:
+    return f"@{mask[0]} " if mask else ""

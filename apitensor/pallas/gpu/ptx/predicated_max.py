@@ -1,0 +1,48 @@
+"""The inner loop of a running maximum and argmax."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from apitensor.pallas.gpu.devices import interpreting
+from apitensor.pallas.gpu.ptx.assembly import Shape, batched, inline_ptx
+from apitensor.pallas.gpu.ptx.registers import split
+
+# The maxima in float32, and perhaps their positions.
+RunningMax = list[jax.Array]
+
+
+def update_max(best: RunningMax, values: jax.Array, positions: jax.Array, mask: jax.Array | None = None) -> RunningMax:
+    """One step of maxima, after each step of ``values``. A position is taken only for a value above the maximum."""
+
+    def twin(best: RunningMax, step: Sequence[jax.Array]) -> RunningMax:
+        value, position, *on = step
+        value = jnp.where(on[0], value, -jnp.inf) if on else value
+        return [lax.max(best[0], value), *(jnp.where(value > best[0], position, x) for x in best[1:])]
+
+    def instructions(
+        new: Sequence[list[str]], values: list[str], positions: list[str], mask: Sequence[str]
+    ) -> Iterator[str]:
+        """Under predicates, since a choice would take the unit that the maxima keep busy."""
+        for step, run in enumerate(batched(values, len(new[0]))):
+            guard, condition = (f"@{mask[step]} ", f", {mask[step]}") if mask else ("", "")
+            for value, top, *place in zip(run, *new, strict=True):
+                if place:
+                    yield f"setp.gt{'.and' * bool(mask)}.f32 above, {value}, {top}{condition};"
+                    yield f"@above mad.lo.s32 {place[0]}, {place[0]}, zero, {positions[step]};"
+                yield f"{guard}max.NaN.f32 {top}, {top}, {value};"
+
+    def text(*registers: list[str]) -> str:
+        new, old, (values, positions, *mask) = registers[:count], registers[count : 2 * count], registers[2 * count :]
+        moves = map("mov.b32 {}, {};".format, itertools.chain(*new), itertools.chain(*old))
+        start = f".reg .pred above; .reg .b32 zero; shr.u32 zero, {positions[0]}, 31;" * (count > 1)
+        return " ".join([start, *moves, *instructions(new, values, positions, mask[0] if mask else ())])
+
+    operands, count = [values, positions, *([] if mask is None else [mask])], len(best)
+    if interpreting():
+        return functools.reduce(twin, zip(*(split(x, 0) for x in operands), strict=True), best)
+    return inline_ptx(text, [*best, *operands], [Shape(x.shape, x.dtype) for x in best], pure=True)

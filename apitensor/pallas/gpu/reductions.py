@@ -1,0 +1,85 @@
+"""What the threads of a warp or a block work out together."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from apitensor.pallas.gpu.devices import interpreting
+from apitensor.pallas.gpu.ptx.assembly import THREADS
+from apitensor.pallas.gpu.ptx.barriers import sync_threads
+from apitensor.pallas.gpu.ptx.buffer import Buffer, Shared
+from apitensor.pallas.gpu.ptx.elementwise import convert, map_elements
+from apitensor.pallas.gpu.ptx.registers import WARP, split, thread_index, where
+from apitensor.pallas.gpu.ptx.shuffles import shuffle, warp_scan
+
+_WARPS = THREADS // WARP
+_MOST_VALUES = 4
+
+SCAN_SCRATCH = Shared((_MOST_VALUES, _WARPS), jnp.int32)
+
+
+def warp_reduce(operation: Callable[..., jax.Array], values: jax.Array, threads: int) -> jax.Array:
+    """For each step, the sum or maximum of the vectors of each ``threads`` threads of a warp, in all of those."""
+    total = functools.reduce(functools.partial(map_elements, operation), split(values, 2))
+    for bit in range(threads.bit_length() - 1):
+        total = map_elements(operation, total, shuffle(total, "bfly", 1 << bit))
+    return total
+
+
+warp_sum = functools.partial(warp_reduce, lax.add)
+
+
+def block_reduce(
+    operation: Callable[..., jax.Array], values: jax.Array, across: int, rows: int, scratch: Buffer
+) -> jax.Array:
+    """For one step of lanes that lie in rows of ``across`` threads: each ``rows`` rows reduced, in all of them.
+
+    ``scratch`` has a row for each thread's vector.
+    """
+    length, dtype = values.shape[2], values.dtype
+    values = convert(values, jnp.float32) if length * dtype.itemsize < 4 else values
+    distances = [across << bit for bit in range(rows.bit_length() - 1)]
+    for distance in (x for x in distances if x < WARP):
+        values = map_elements(operation, values, shuffle(values, "bfly", distance))
+    values, first = convert(values, dtype), max(across, WARP)
+    if across * rows <= first:
+        return values
+    own = thread_index() & ~(first - across)  # The threads of a warp that hold the same share a place.
+    sync_threads()  # Some threads may still be reading the last result.
+    scratch.store(own, 0, value=values, mask=own == thread_index(), length=length)
+    sync_threads()
+    parts = [values, *(scratch.load(own ^ other, 0, length=length) for other in range(first, across * rows, first))]
+    while len(parts) > 1:  # In pairs, so that every thread gets the same bits.
+        parts = [map_elements(operation, *pair) for pair in zip(parts[::2], parts[1::2], strict=True)]
+    return parts[0]
+
+
+def _announce(values: Sequence[jax.Array], column: jax.Array | int, mask: jax.Array, scratch: Buffer) -> None:
+    sync_threads()  # Some threads may still be reading the last announcement.
+    for row, x in enumerate(values):
+        scratch.store(row, column, value=lax.bitcast_convert_type(x, jnp.int32), mask=mask)
+    sync_threads()
+
+
+def block_scan(values: Sequence[jax.Array], scratch: Buffer) -> list[tuple[jax.Array, jax.Array]]:
+    """For each of some single 32-bit values: the sums over the threads before each thread, and the sum over all."""
+    if interpreting():
+        return [(sums - x, sums[0, -1, 0]) for x in values for sums in [lax.cumsum(x, axis=1)]]
+    warp, within, results = thread_index() >> 5, [*map(warp_scan, values)], []
+    _announce(within, warp, thread_index() & (WARP - 1) == WARP - 1, scratch)
+    for row, (x, sums) in enumerate(zip(values, within, strict=True)):
+        totals = [lax.bitcast_convert_type(scratch.load(row, other), x.dtype) for other in range(_WARPS)]
+        before = sum((where(warp > other, totals[other], 0) for other in range(_WARPS - 1)), start=sums - x)
+        results.append((before, sum(totals[1:], start=totals[0])))
+    return results
+
+
+def block_broadcast(values: Sequence[jax.Array], chosen: jax.Array, scratch: Buffer) -> list[jax.Array]:
+    """As scalars, the values of the one thread that is chosen."""
+    if interpreting():
+        return [x[0, jnp.argmax(chosen), 0] for x in values]
+    _announce(values, 0, chosen, scratch)
+    return [lax.bitcast_convert_type(scratch.load(row, 0), x.dtype) for row, x in enumerate(values)]

@@ -1,0 +1,47 @@
+"""Running maxima in lanes, and if wanted the positions that gave them."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from apitensor.pallas.gpu.ptx.assembly import THREADS
+from apitensor.pallas.gpu.ptx.predicated_max import RunningMax
+from apitensor.pallas.gpu.ptx.registers import broadcast, full, permute_registers, thread_index, where
+from apitensor.pallas.gpu.ptx.shuffles import shuffle
+
+
+def initial_max(shape: tuple[int, ...], *, with_positions: bool) -> RunningMax:
+    return [full(shape, -jnp.inf, jnp.float32), full(shape, 2**31 - 1, jnp.int32)][: 1 + with_positions]
+
+
+def select_max(condition: jax.Array, chosen: RunningMax, other: RunningMax) -> RunningMax:
+    return [where(condition, *both) for both in zip(chosen, other, strict=True)]
+
+
+def merge_max(old: RunningMax, new: RunningMax) -> RunningMax:
+    """Of equal values the lower position wins, and beside a NaN the new one."""
+    positions = [
+        where((old[0] > new[0]) | ((old[0] == new[0]) & (kept < other)), kept, other)
+        for kept, other in zip(old[1:], new[1:], strict=True)
+    ]
+    return [lax.max(old[0], new[0]), *positions]
+
+
+def warp_merge_max(best: RunningMax, distances: Sequence[int]) -> RunningMax:
+    """Over the threads whose numbers differ by those bits, from the highest. The result has a step for each value.
+
+    Each exchange halves a thread's vector while it can, and the thread with the bit set keeps the second half.
+    """
+    for distance in distances:
+        own = given = best
+        if half := best[0].shape[2] // 2:
+            low, high = (
+                [permute_registers(x, (1, THREADS, half), np.arange(half) + at) for x in best] for at in (0, half)
+            )
+            is_high = broadcast(thread_index() & distance, half) != 0
+            own, given = select_max(is_high, high, low), select_max(is_high, low, high)
+        best = merge_max(own, [shuffle(x, "bfly", distance) for x in given])
+    return [permute_registers(x, (x.shape[2], THREADS, 1), np.arange(x.shape[2])) for x in best]

@@ -1,0 +1,1 @@
+"""The kernels of `ragged.match_matrix`."""

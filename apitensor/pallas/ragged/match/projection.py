@@ -1,0 +1,107 @@
+"""The projection ``x @ w``, and the gradient of w. Writing the first, or reading its gradient, limits the speed.
+
+Unlike a library product, these need no workspace, no pass to clear the spare rows of x, and none to pad an odd number.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from apitensor._arithmetic import ceil_div, div_rem, round_up
+from apitensor.pallas.gpu.epilogue import Epilogue
+from apitensor.pallas.gpu.launch import first_that_fits, launch, resident_blocks
+from apitensor.pallas.gpu.mainloop import WIDEST_PIECE, Mainloop, piece_depth, piece_width
+from apitensor.pallas.gpu.matmul import matmul
+from apitensor.pallas.gpu.pipeline import Pipeline
+from apitensor.pallas.gpu.ptx.buffer import Buffer
+from apitensor.pallas.gpu.ptx.registers import FRAGMENT_ROWS, column_iota, full, row_iota
+from apitensor.pallas.gpu.ptx.tiles import MMA_K, SWIZZLE_BYTES, Tiles
+
+# Tuned on an H100, on the benchmark's workloads.
+_PROJECTING_STAGES, _PROJECTING_BLOCKS_PER_SM = 2, 3
+_SUMMING_STAGES, _SUMMING_BLOCKS_PER_SM = (4, 3, 2), 1
+_SUMMED_ROW_BYTES = 128
+
+
+def project(x: jax.Array, w: jax.Array, *, precision: Any) -> jax.Array:
+    """``x @ w`` for two matrices, in the dtype of x. A block keeps some columns of w, and tiles of x stream past."""
+    result = jax.ShapeDtypeStruct((len(x), w.shape[1]), x.dtype)
+    if not (x.size and w.size):
+        return jnp.zeros_like(result)
+    x, w = (array.astype(jnp.promote_types(x.dtype, w.dtype)) for array in (x, w))
+    width, deepest = piece_width(w.shape[1], w.dtype), round_up(piece_depth(len(w), w.dtype), MMA_K)
+    across, tiles = ceil_div(w.shape[1], width), ceil_div(len(x), FRAGMENT_ROWS)
+
+    def scratch(depth: int, keeps: bool) -> tuple[Mainloop, Epilogue]:
+        pieces = ceil_div(len(w), depth)
+        kept = Tiles.of(w, stages=pieces if keeps else _PROJECTING_STAGES, rows=depth, width=width)
+        moving = Tiles.of(x, stages=_PROJECTING_STAGES, rows=FRAGMENT_ROWS, width=depth, may_overrun=True)
+        return Mainloop(kept, moving, pieces, keeps), Epilogue.of(result)
+
+    memory = first_that_fits([scratch(deepest, True), scratch(SWIZZLE_BYTES // w.dtype.itemsize, False)])
+    depth = memory[0].kept.rows
+    runs = max(1, min(tiles, resident_blocks(memory, _PROJECTING_BLOCKS_PER_SM) // across))
+
+    def kernel(block: jax.Array, x: Buffer, w: Buffer, out: Buffer, mainloop: Mainloop, epilogue: Epilogue) -> None:
+        run, part = div_rem(block, across)
+
+        def rows(tile: jax.Array) -> tuple[jax.Array, jax.Array]:
+            first = (tile * runs + run) * FRAGMENT_ROWS
+            return first, len(x) - first
+
+        mainloop.run(
+            ceil_div(tiles - run, runs),
+            (FRAGMENT_ROWS, width),
+            lambda stage, piece: mainloop.kept.fetch(stage, w, piece * depth, len(w) - piece * depth, part),
+            lambda stage, tile, piece: mainloop.moving.fetch(stage, x, *rows(tile), piece),
+            lambda kept, moving: (moving, kept),
+            precision,
+            lambda tile, acc, _: epilogue.store_rows(out, *rows(tile), part, acc),
+            None,
+        )
+
+    return launch("match_projection", kernel, (x, w), result, blocks=runs * across, scratch=memory)
+
+
+def w_gradient(x: jax.Array, gradient: jax.Array, count: jax.Array, *, precision: Any) -> jax.Array:
+    """``x[:count].T @ gradient[:count]`` in float32.
+
+    A block owns a tile of w and a run of rows, and writes a partial sum; XLA adds those up in a fixed order.
+    """
+    if not (x.size and gradient.size):
+        return jnp.zeros((x.shape[1], gradient.shape[1]), jnp.float32)
+    height, width = min(WIDEST_PIECE, round_up(x.shape[1], FRAGMENT_ROWS)), piece_width(gradient.shape[1], x.dtype)
+    down, across, step = (
+        ceil_div(x.shape[1], height),
+        ceil_div(gradient.shape[1], width),
+        _SUMMED_ROW_BYTES // x.dtype.itemsize,
+    )
+    options = ([Tiles.of(x, stages=n, rows=step, width=side) for side in (height, width)] for n in _SUMMING_STAGES)
+    scratch = first_that_fits(options, _SUMMING_BLOCKS_PER_SM)
+    runs = max(1, min(resident_blocks(scratch, _SUMMING_BLOCKS_PER_SM) // (down * across), ceil_div(len(x), 4 * step)))
+
+    def kernel(block: jax.Array, x: Buffer, gradient: Buffer, count: Buffer, sums: Buffer, *tiles: Tiles) -> None:
+        run, tile = div_rem(block, down * across)
+        pieces, real_rows = div_rem(tile, across), jnp.clip(count.load(0), 0, len(x))
+
+        def fetch(index: jax.Array, stage: jax.Array) -> None:
+            first = (index * runs + run) * step
+            for side, source, piece in zip(tiles, (x, gradient), pieces, strict=True):
+                side.fetch(stage, source, first, real_rows - first, piece)
+
+        def add(index: jax.Array, acc: jax.Array) -> jax.Array:
+            stage = pipeline.wait(index)
+            return matmul(tiles[0][stage].T, tiles[1][stage], acc, precision=precision)
+
+        steps = ceil_div(jnp.maximum(ceil_div(real_rows, step) - run, 0), runs)
+        pipeline = Pipeline(steps, fetch, tiles)
+        acc = lax.fori_loop(0, steps, add, full((height, width), 0, jnp.float32))
+        at = pieces[0] * height + row_iota(acc.shape), pieces[1] * width + column_iota(acc.shape)
+        sums.store(run, *at, value=acc, length=2)
+
+    sums = jax.ShapeDtypeStruct((runs, down * height, across * width), jnp.float32)
+    operands = (x, gradient.astype(x.dtype), count[None])
+    sums = launch("match_w_gradient", kernel, operands, sums, blocks=runs * down * across, scratch=scratch)
+    return sums[:, : x.shape[1], : gradient.shape[1]].sum(0)

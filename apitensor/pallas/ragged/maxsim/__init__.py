@@ -1,0 +1,1 @@
+"""The kernels of `ragged.maxsim` and `ragged.maxsim_topk`."""

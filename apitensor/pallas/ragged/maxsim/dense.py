@@ -1,0 +1,200 @@
+"""Every query against every document, by late interaction.
+
+A block keeps a tile of query tokens, which may span many queries, and the rows of a run of documents stream past it
+with no padding between them. For each document it writes each token's largest product; a second small launch sums those
+by query. The matrix units limit the speed when there are many query tokens, and reading the documents when there are
+few.
+"""
+
+import dataclasses
+import itertools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from apitensor._arithmetic import ceil_div, div_rem, power_of_two_from
+from apitensor._descriptions.search import PADDING, Search
+from apitensor.pallas.gpu.launch import first_that_fits, launch, resident_blocks
+from apitensor.pallas.gpu.mainloop import DEEPEST_PIECE_BYTES, Mainloop
+from apitensor.pallas.gpu.ptx.assembly import THREADS
+from apitensor.pallas.gpu.ptx.buffer import Buffer
+from apitensor.pallas.gpu.ptx.predicated_max import RunningMax, update_max
+from apitensor.pallas.gpu.ptx.registers import (
+    FRAGMENT_ROWS,
+    MMA_N,
+    WARP,
+    by_column,
+    column_iota,
+    full,
+    reduce_rows,
+    row_iota,
+    split_columns,
+    steps_and_threads,
+    thread_columns,
+    thread_index,
+    thread_rows,
+    where,
+)
+from apitensor.pallas.gpu.ptx.shuffles import warp_max
+from apitensor.pallas.gpu.running_max import initial_max, warp_merge_max
+from apitensor.pallas.ragged.offsets import GOOD, check_offsets, worst_status
+
+
+class _Tuning(NamedTuple):
+    tokens: int = 256  # at most; their products fill the registers
+    columns: int = 64
+    deepest: int = DEEPEST_PIECE_BYTES
+    longest_run: int = WARP  # Each of its threads holds the end of one document.
+    # As many blocks as run at once would end far apart, so the last ones' work is cut into shorter runs.
+    last_shorter_by: int = 4
+
+
+# Tuned on an H200, on the benchmark's workloads.
+_MANY_TOKENS = _Tuning()
+_WIDE = _Tuning(tokens=128, columns=128, deepest=128)  # If both sides stream, a square reads least.
+_FEW_TOKENS = _Tuning(longest_run=2, last_shorter_by=2)  # Blocks then read neighbouring memory.
+_STAGES = 3
+_NEVER = 2**31 - 1  # the end of what follows a run
+_GROUP = 16  # columns of a tile; only a group in which a document ends is masked
+_FEWEST_BLOCKS, _BLOCKS_PER_SM = 1024, 4
+_SUMMED_TOKENS = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class _Runs:
+    long_runs: int
+    long: int  # documents in each of the first runs
+    short: int  # and in each of the others
+
+    def first_document(self, run: jax.Array) -> jax.Array:
+        return run * self.short + jnp.minimum(run, self.long_runs) * (self.long - self.short)
+
+    def count(self, documents: int) -> int:
+        return self.long_runs + ceil_div(documents - self.long_runs * self.long, self.short)
+
+
+def _plan(queries: jax.Array, documents: jax.Array, count: int) -> tuple[Mainloop, _Runs]:
+    """Tall tiles read the documents fewer times, and long runs the queries."""
+    is_wide = documents.shape[1] * documents.dtype.itemsize > DEEPEST_PIECE_BYTES
+    tuning = _FEW_TOKENS if len(queries) <= FRAGMENT_ROWS else _WIDE if is_wide else _MANY_TOKENS
+    tokens = max(FRAGMENT_ROWS, min(tuning.tokens, power_of_two_from(len(queries))))
+
+    # One block's maxima are taken while another's products run, so two should fit on a core.
+    heights = [tokens >> halvings for halvings in range(3) if tokens >> halvings >= FRAGMENT_ROWS]
+    sizes = {"columns": tuning.columns, "stages": _STAGES, "deepest": tuning.deepest}
+    options = (Mainloop.options(queries, documents, rows=rows, is_dense=True, **sizes) for rows in heights)
+    chosen = first_that_fits(itertools.chain.from_iterable(options))
+    token_tiles = ceil_div(len(queries), chosen.kept.rows)
+    long = max(1, min(tuning.longest_run, count * token_tiles // _FEWEST_BLOCKS))
+    long_runs = max(0, count // long - resident_blocks(chosen, _BLOCKS_PER_SM) // token_tiles)
+    return chosen, _Runs(long_runs, long, ceil_div(long, tuning.last_shorter_by))
+
+
+class _Progress(NamedTuple):
+    """The document that the columns have reached."""
+
+    best: RunningMax  # of each of a thread's tokens
+    document: jax.Array
+    end: jax.Array
+
+
+def token_maxima(search: Search, *, with_winners: bool, precision: Any) -> list[jax.Array]:
+    """Whether the offsets are bad, each token's best score in each document, ``[D, capacity]``, and if wanted its row.
+
+    Spare tokens and empty documents get anything. Bad offsets give nonsense, but are cut to the arrays.
+    """
+    queries, documents, count = search.queries, search.documents, search.document_count
+    capacities = (len(queries), len(documents))
+    scratch, runs = _plan(queries, documents, count)
+    tile = scratch.kept.rows
+    token_tiles, own = ceil_div(len(queries), tile), tile // WARP
+
+    def kernel(block: jax.Array, buffers: Search, statuses: Buffer, *rest: Any) -> None:
+        queries, documents, query_offsets, offsets = jax.tree.leaves(buffers)
+        (*results, mainloop), (run, token_tile) = rest, div_rem(block, token_tiles)
+        first_token = token_tile * tile
+        real_tokens = jnp.minimum(query_offsets.load(len(query_offsets) - 1), capacities[0])
+        first, last = runs.first_document(run), jnp.minimum(runs.first_document(run + 1), count)
+        listed = first + (thread_index() & (WARP - 1))
+        start, ends = (jnp.clip(offsets.load(at), 0, capacities[1]) for at in (first, jnp.minimum(listed + 1, last)))
+        step, thread = steps_and_threads(ceil_div(own, 4))
+        tokens = first_token + thread_rows(((thread & 3) * own >> 2) + step)  # after `warp_merge_max`
+
+        def begin(document: jax.Array) -> _Progress:
+            end = where(document < last, warp_max(where(listed == document, ends, 0)), _NEVER)
+            return _Progress(initial_max((1, THREADS, own), with_positions=with_winners), document, end)
+
+        def add_group(progress: _Progress, column: jax.Array, scores: jax.Array) -> _Progress:
+            values, rows = by_column(scores), column + thread_columns(_GROUP)
+
+            def ends_here(progress: _Progress) -> jax.Array:
+                return progress.end - _GROUP <= column
+
+            def take(progress: _Progress, mask: jax.Array | None = None) -> _Progress:
+                return progress._replace(best=update_max(progress.best, values, rows, mask))
+
+            def finish(state: tuple[_Progress, jax.Array]) -> tuple[_Progress, jax.Array]:
+                best, document, end = take(state[0], (rows >= state[1]) & (rows < state[0].end))
+                maxima, *winners = warp_merge_max(best, (2, 1))
+                for out, value in zip(results, [maxima, *(jnp.minimum(x, end - 1) for x in winners)], strict=True):
+                    out.store(document, tokens, value=value, mask=tokens < real_tokens)
+                return begin(document + 1), end
+
+            def take_apart(progress: _Progress) -> _Progress:
+                progress, start = lax.while_loop(lambda state: ends_here(state[0]), finish, (progress, column))
+                return take(progress, rows >= start)
+
+            return lax.cond(ends_here(progress), take_apart, take, progress)
+
+        def add_tile(column: jax.Array, scores: jax.Array, progress: _Progress) -> _Progress:
+            for index, group in enumerate(split_columns(scores, _GROUP)):
+                progress = add_group(progress, start + column + index * _GROUP, group)
+            return progress
+
+        rows = where(first_token < real_tokens, jnp.maximum(warp_max(ends) - start, 0), 0)
+        sides = (queries, first_token, capacities[0] - first_token), (documents, start, rows)
+        mainloop.row_products(*sides, precision, add_tile, begin(first))
+
+        # It ends long before the last block, so the check costs no time.
+        pl.when(block == 0)(lambda: check_offsets(statuses, 0, *buffers.sides_like(search)))
+
+    results = [jax.ShapeDtypeStruct((count, len(queries)), dtype) for dtype in ["float32", "int32"][: 1 + with_winners]]
+    results = [jax.ShapeDtypeStruct((1,), jnp.int32), *results]
+    return launch("maxsim", kernel, [search], results, blocks=token_tiles * runs.count(count), scratch=[scratch])
+
+
+def sum_by_query(maxima: jax.Array, search: Search, statuses: jax.Array | None) -> jax.Array:
+    """The scores from `token_maxima`, a row for each query; all NaN if a verdict is that the offsets are bad."""
+    queries, count, strip = search.query_count, search.members, (FRAGMENT_ROWS, MMA_N)
+
+    def kernel(
+        block: jax.Array, maxima: Buffer, query_offsets: Buffer, offsets: Buffer, named: Any, *rest: Any
+    ) -> None:
+        (statuses, scores), (run, query) = rest, div_rem(block, queries)
+        start, end = (jnp.clip(query_offsets.load(query + i), 0, maxima.shape[1]) for i in (0, 1))
+        members = run * FRAGMENT_ROWS + row_iota(strip)
+        writes = (members < count) & (column_iota(strip) == 0)
+        ids = members if named is None else named.load(query, members, mask=writes)
+        exists = writes if named is None else writes & (ids >= 0) & (ids < search.document_count)
+        empty = offsets.load(ids, mask=exists) == offsets.load(ids + 1, mask=exists)
+
+        def add_tokens(step: jax.Array, total: jax.Array) -> jax.Array:
+            members = run * FRAGMENT_ROWS + row_iota(total.shape)
+            tokens = start + step * _SUMMED_TOKENS + column_iota(total.shape)
+            return total + maxima.load(members, tokens, mask=(members < count) & (tokens < end))
+
+        total = full((FRAGMENT_ROWS, _SUMMED_TOKENS), 0, jnp.float32)
+        total = reduce_rows(jnp.sum, lax.fori_loop(0, ceil_div(end - start, _SUMMED_TOKENS), add_tokens, total))
+        total = where(empty & (end > start), -jnp.inf, total)
+        if named is not None:
+            total = where(ids == PADDING, -jnp.inf, where(exists, total, jnp.nan))
+        if statuses is not None:
+            total = jnp.where(worst_status(statuses) == GOOD, total, jnp.nan)
+        scores.store(query, members, value=total, mask=writes)
+
+    operands = (maxima, search.query_offsets, search.document_offsets, search.candidates, statuses)
+    result, blocks = jax.ShapeDtypeStruct((queries, count), jnp.float32), queries * ceil_div(count, FRAGMENT_ROWS)
+    return launch("maxsim_sum", kernel, operands, result, blocks=blocks)

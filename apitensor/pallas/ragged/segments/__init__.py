@@ -1,0 +1,1 @@
+"""The kernels that reduce, broadcast and move the sequences of a `Ragged`."""

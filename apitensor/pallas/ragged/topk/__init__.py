@@ -1,0 +1,1 @@
+"""The kernels of `ragged.topk_mean` and `ragged.match_topk`."""

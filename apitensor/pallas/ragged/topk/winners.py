@@ -1,0 +1,184 @@
+"""The gradients of pooled matches, from the winners' positions alone.
+
+``winners[k, r]`` is a row of y that row r was matched with, or -1, and ``weights[k, r]`` is that match's cotangent.
+
+`row_gradient` gathers: a block owns some rows and adds up their winners, so the caches limit it. `y_gradient` would be
+a scatter; a tile is instead some rows of y, and its block builds the sparse matrix that leads to them, and multiplies.
+That needs no atomics, so every run gives the same bits.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from apitensor._arithmetic import Index, ceil_div, div_rem, power_of_two_from, round_up
+from apitensor._descriptions.codes import WORD_BITS, code_at
+from apitensor._descriptions.pairs import PairShape
+from apitensor.pallas.gpu.epilogue import Epilogue
+from apitensor.pallas.gpu.launch import launch
+from apitensor.pallas.gpu.mainloop import piece_width
+from apitensor.pallas.gpu.matmul import matmul
+from apitensor.pallas.gpu.pipeline import Pipeline
+from apitensor.pallas.gpu.ptx.assembly import THREADS
+from apitensor.pallas.gpu.ptx.buffer import Buffer, Shared
+from apitensor.pallas.gpu.ptx.registers import (
+    VECTOR_BYTES,
+    broadcast,
+    broadcast_row,
+    column_iota,
+    element_iota,
+    full,
+    row_iota,
+    strided_grid,
+    strided_iota,
+    where,
+)
+from apitensor.pallas.gpu.ptx.tiles import Tiles
+from apitensor.pallas.gpu.tile_scheduler import PairTile, Schedule, Tiling, launch_persistent
+
+# Tuned on an H100, on the benchmark's workloads.
+_GATHERED_AT_ONCE = 4  # ranks, so that their loads overlap
+_FEWEST_BLOCKS, _FEWEST_RANKS_PER_BLOCK = 4096, 32
+_TO_Y = Tiling(32, 64, stages=3, blocks_per_sm=3)
+
+
+def row_gradient(
+    weights: jax.Array, y: jax.Array, winners: jax.Array, *, dtype: jnp.dtype, bits: int | None
+) -> jax.Array:
+    """``sum over k of weights[k, r] * y[winners[k, r]]``. With ``bits``, of the codes that y's words hold."""
+    (ranks, count), (capacity, width), each = weights.shape, y.shape, WORD_BITS // bits if bits else 1
+    if not (weights.size and y.size):
+        return jnp.zeros((count, width * each), dtype)
+    length = 1 if bits else min(VECTOR_BYTES // y.dtype.itemsize, width & -width)
+    across = min(power_of_two_from(width // length), THREADS)
+    rows, pieces, together = THREADS // across, ceil_div(width, across * length), min(ranks, _GATHERED_AT_ONCE)
+    tiles = ceil_div(count, rows) * pieces
+    # Few rows with many winners each would leave the GPU idle, so the winners are shared out and summed afterwards.
+    run_length = round_up(max(_FEWEST_RANKS_PER_BLOCK, ceil_div(ranks, ceil_div(_FEWEST_BLOCKS, tiles))), together)
+    runs = ceil_div(ranks, run_length)
+
+    def widened(values: jax.Array) -> jax.Array:
+        if bits:
+            values = code_at(broadcast(values, each), element_iota((1, THREADS, each)), bits)
+        return values.astype(jnp.float32)
+
+    def kernel(block: jax.Array, weights: Buffer, y: Buffer, winners: Buffer, sums: Buffer) -> None:
+        run, tile = div_rem(block, tiles)
+        (down, piece), (row, vector) = div_rem(tile, pieces), strided_grid(rows, across)
+        row, column = down * rows + row, (piece * across + vector) * length
+        real, first = (row < count) & (column < width), run * run_length
+
+        def listed(turn: Index) -> list[tuple[jax.Array, jax.Array]]:
+            asked = [(rank, real & (rank < ranks)) for rank in (first + turn * together + i for i in range(together))]
+            return [(winners.load(rank, row, mask=on, fill=-1), weights.load(rank, row, mask=on)) for rank, on in asked]
+
+        def add_ranks(turn: jax.Array, state: Any) -> Any:
+            acc, terms = state[0], []
+            for source, weight in state[1]:
+                on = (source >= 0) & (source < capacity)
+                terms.append((where(on, weight, 0), y.load(source, column, mask=on, length=length)))
+            following = listed(turn + 1) if ranks > together else state[1]
+            return sum(
+                (broadcast(a.astype(jnp.float32), length * each) * widened(b) for a, b in terms), start=acc
+            ), following
+
+        turns = ceil_div(jnp.minimum(run_length, ranks - first), together)
+        acc = lax.fori_loop(0, turns, add_ranks, (full((1, THREADS, length * each), 0, jnp.float32), listed(0)))[0]
+        sums.store(run, row, column * each, value=acc, mask=real, length=length * each)
+
+    sums = jax.ShapeDtypeStruct((runs, count, width * each), dtype if runs == 1 else jnp.float32)
+    sums = launch("winners_row_gradient", kernel, (weights, y, winners), sums, blocks=runs * tiles)
+    return sums[0] if runs == 1 else sums.sum(0).astype(dtype)
+
+
+class Mentions(NamedTuple):
+    """Where each document is named among the candidates."""
+
+    query_offsets: Any
+    places: Any  # in the flattened candidates, by document
+    offsets: Any  # of each document's places
+
+
+def y_gradient(
+    weights: jax.Array,
+    rows: jax.Array,
+    winners: jax.Array,
+    x_offsets: jax.Array,
+    y_offsets: jax.Array,
+    mentions: Mentions | None,
+    *,
+    result: jax.ShapeDtypeStruct,
+    shape: PairShape,
+    precision: Any,
+) -> jax.Array:
+    """``weights[k, r] * rows[r]`` added to row ``winners[k, r]``, for all k and r.
+
+    The winners of a pair's rows lie in its y. With ``mentions``, a query's ``winners[k]`` lie in its k-th candidate
+    instead, and ``x_offsets`` is ``[0, ..., 0, the number of real rows]``.
+    """
+    tiling = _TO_Y
+    width = piece_width(rows.shape[1], rows.dtype)
+    ranks, depth = 1 if mentions else len(weights), tiling.rows
+    listed = round_up(ranks * depth, THREADS)  # winners or weights, in a slot
+
+    def sum_over_rows(pair: PairTile, piece: jax.Array, sources: Any, mentions: Any, *rest: Any) -> None:
+        (out, *scratch, epilogue), acc = rest, full((tiling.columns, width), 0, jnp.float32)
+        add = functools.partial(add_rows, pair, piece, *sources, *scratch)
+
+        def add_query(mention: jax.Array, acc: jax.Array) -> jax.Array:
+            query, rank = div_rem(mentions.places.load(mention), max(len(weights), 1))
+            start, end = (jnp.clip(mentions.query_offsets.load(query + i), 0, len(rows)) for i in (0, 1))
+            return add(start, jnp.maximum(end - start, 0), rank, acc)
+
+        if mentions is not None:
+            first, end = (mentions.offsets.load(pair.number + i) for i in (0, 1))
+            acc = lax.fori_loop(first, end, add_query, acc)
+        else:
+            acc = add(pair.x_start * shape.channels, pair.x_length * shape.channels, 0, acc)
+        epilogue.store_rows(out, pair.y_start + pair.first, pair.y_length - pair.first, piece, acc)
+
+    def add_rows(
+        pair: PairTile, piece: jax.Array, lists: Any, rows: Buffer, shared_lists: Any, *rest: Any
+    ) -> jax.Array:
+        tiles, start, count, first_rank, acc = rest
+
+        def fetch(step: jax.Array, stage: jax.Array) -> None:
+            tiles.fetch(stage, rows, start + step * depth, count - step * depth, piece)
+            rank, row = div_rem(strided_iota(listed), depth)
+            real = where((rank < ranks) & (step * depth + row < count), 1, 0)
+            for to, source in zip(shared_lists, lists, strict=True):
+                at = first_rank + rank, start + step * depth + row
+                to.copy(stage * listed + strided_iota(listed), source, *at, count=real, length=1)
+
+        def add(step: jax.Array, acc: jax.Array) -> jax.Array:
+            stage, targets = pipeline.wait(step), pair.y_start + pair.first + row_iota((tiling.columns, depth))
+
+            def add_rank(rank: Any, spread: jax.Array) -> jax.Array:
+                at = stage * listed + rank * depth + column_iota((depth,))
+                weight, winner = (broadcast_row(x.load(at, length=2), tiling.columns) for x in shared_lists)
+                return where(winner == targets, weight, spread)
+
+            spread = full(targets.shape, 0, jnp.float32)
+            spread = lax.fori_loop(0, ranks, add_rank, spread) if ranks > 1 else add_rank(0, spread)
+            return matmul(spread, tiles[stage], acc, precision=precision)
+
+        steps = ceil_div(count, depth)
+        pipeline = Pipeline(steps, fetch, [tiles])
+        return lax.fori_loop(0, steps, add, acc)
+
+    lists = weights.astype(jnp.float32), winners
+    tiles = Tiles.of(rows, stages=tiling.stages, rows=depth, width=width)
+    return launch_persistent(
+        "winners_y_gradient",
+        sum_over_rows,
+        ((lists, rows), mentions),
+        result,
+        (x_offsets, y_offsets),
+        Schedule(shape, len(x_offsets) - 1, tiling, "y_rows", takes_equal_steps=bool(mentions)),
+        scratch=([Shared((tiling.stages * listed,), x.dtype) for x in lists], tiles, Epilogue.of(result)),
+        fills="y_rows",
+        parts=ceil_div(rows.shape[1], width),
+    )
