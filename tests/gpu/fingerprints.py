@@ -23,7 +23,7 @@ def _digest(text):
 
 def _launches(case, capability):
     """The name and the hash of the Mosaic module of each launch."""
-    from apitensor.pallas.mosaic.cards import pretend
+    from apitensor.pallas.gpu.devices import pretend
 
     with case.on("pallas"), pretend(capability):
         program = jax.jit(case.function).trace(*case.shapes).lower(lowering_platforms=("cuda",)).compiler_ir()
