@@ -1,5 +1,6 @@
 """Like in, like out: between `Array` and the JAX arrays that the code inside works on."""
 
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import jax
@@ -28,3 +29,19 @@ def wrap_like(result: Any, *arguments: Any) -> Any:
         if isinstance(argument, Array):
             return wrap(result)
     return result
+
+
+def updated_in_place(get: Callable[[Any], Any]) -> Any:
+    """A property for an array that a container holds, which `container.values *= 2` may update if it is an `Array`.
+
+    Python ends that statement by assigning the array, and a plain property would raise after the write.
+    """
+
+    def assign(container: Any, value: Any) -> None:
+        if value is not get(container):
+            raise AttributeError(
+                f"{type(container).__name__}.{get.__name__} cannot be replaced, though an xp.Array there can be "
+                "written into; for other values make a new container, as Ragged.with_values does"
+            )
+
+    return property(get, assign)

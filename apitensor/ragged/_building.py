@@ -20,6 +20,7 @@ from apitensor.ragged._offsets import (
     as_integers,
     check_count,
     check_rows_alike,
+    dtype_of_rows,
     offsets_of_lengths,
     on_device,
 )
@@ -43,12 +44,13 @@ def from_list(arrays: Sequence[Any], capacity: int | None, max_length: int | Non
     for index, part in enumerate(parts):
         check_ndim("from_list", f"arrays[{index}]", part.shape, 1)
     check_rows_alike("from_list", "arrays", parts)
+    is_named = dtype is not None
+    dtype = as_dtype("from_list", dtype) if is_named else dtype_of_rows(parts)
     if max_length is not None:
         most = as_count("from_list", "max_length", max_length)
         parts = [x[:most] if isinstance(x, np.ndarray) else resized(x, min(len(x), most)) for x in parts]
-    if dtype is not None:
-        dtype = as_dtype("from_list", dtype)
-        parts = [storable("from_list: dtype", x, dtype) for x in parts]
+    if is_named:
+        parts = [storable("from_list: dtype", x, dtype) if len(x) else x for x in parts]
     offsets = np.cumsum([0, *map(len, parts)])
     return joined("from_list", parts, as_capacity("from_list", capacity, int(offsets[-1])), dtype), offsets
 

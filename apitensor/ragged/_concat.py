@@ -3,6 +3,11 @@
 from collections.abc import Iterable
 from typing import TypeVar
 
+import numpy as np
+
+from apitensor._array.boundary import unwrap
+from apitensor._array.dtypes import float32
+from apitensor._array.operands import concrete
 from apitensor.ragged._quantized.quantized import Quantized
 from apitensor.ragged._ragged import Ragged
 from apitensor.ragged._segments import editing
@@ -13,7 +18,8 @@ _Sequences = TypeVar("_Sequences", Ragged, Quantized)
 def concat(parts: Iterable[_Sequences], *, capacity: int | None = None) -> _Sequences:
     """The sequences of all the parts in turn, without their spare rows. All are `Ragged`, or all `Quantized` alike.
 
-    ``capacity`` is exact by default, and the sum of the parts' when any offsets are traced.
+    ``capacity`` is exact by default, and the sum of the parts' when any offsets are traced. The scales of a
+    `Quantized` are float32 if those of any part are.
 
     >>> a, b = Ragged(jnp.arange(4), [0, 1]), Ragged(jnp.arange(3), [0, 2, 3])
     >>> [sequence.tolist() for sequence in concat([a, b])]
@@ -39,5 +45,21 @@ def concat(parts: Iterable[_Sequences], *, capacity: int | None = None) -> _Sequ
                 f"concat: parts[{index}] has {part.bits} bits and width {part.width}, and parts[0] has {first.bits} "
                 f"and {first.width}; both must be equal"
             )
-    halves = zip(*(part._halves() for part in parts), strict=True)
-    return first._with(*(concat(half, capacity=capacity) for half in halves))
+    codes, scales = zip(*(part._halves() for part in parts), strict=True)
+    if any(x.values.dtype == float32 and x.capacity for x in scales):
+        scales = tuple(_in_float32(x, index) for index, x in enumerate(scales))
+    return first._with(concat(codes, capacity=capacity), concat(scales, capacity=capacity))
+
+
+def _in_float32(scales: Ragged, index: int) -> Ragged:
+    """One document of float64 must not widen a whole index, which would take it off the kernels and out of `jit`."""
+    if scales.values.dtype == float32:
+        return scales
+    if (known := concrete(unwrap(scales.values))) is None:
+        return scales.astype(float32)
+    if (too_large := known[known > np.finfo(float32).max]).size:
+        raise OverflowError(
+            f"concat: parts[{index}] has a scale of {too_large[0]}, which the float32 scales of the other parts "
+            "cannot hold; quantize those from float64 too"
+        )
+    return scales.with_values(known.astype(float32))

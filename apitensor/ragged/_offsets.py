@@ -11,7 +11,7 @@ from jax.core import Tracer
 
 from apitensor._array.arguments import as_count, as_int
 from apitensor._array.boundary import unwrap
-from apitensor._array.dtypes import SCALAR_RANKS, int32, missing_value
+from apitensor._array.dtypes import SCALAR_RANKS, DType, common_dtype, int32, missing_value
 from apitensor._array.execution import is_traced
 from apitensor._array.intake import as_jax, storable
 from apitensor._array.positions import saturated
@@ -62,6 +62,11 @@ def check_rows_alike(function: str, argument: str, parts: Sequence[Any]) -> None
             )
 
 
+def dtype_of_rows(parts: Sequence[Any]) -> DType:
+    """What these arrays promote to. One with no rows has no say, since `jnp.array([])` is float32 by mere default."""
+    return common_dtype(*([part for part in parts if len(part)] or parts))
+
+
 def as_capacity(function: str, capacity: int | None, rows: int) -> int:
     capacity = rows if capacity is None else as_count(function, "capacity", capacity)
     if capacity < rows:
@@ -94,11 +99,21 @@ def check_offsets(function: str, argument: str, offsets: np.ndarray, capacity: i
         raise ValueError(f"{function}: {argument} end at {offsets[-1]}, past the capacity of {capacity} rows")
 
 
+def _negative_id(function: str, found: int, count: int) -> IndexError:
+    return IndexError(
+        f"{function}: an id is {found}, but ids never count from the end, since -1 is padding; use take(ids), which "
+        f"gives an empty sequence for -1, or ids % {count} to count from the end"
+    )
+
+
 def sequence_index(function: str, index: Any, *offsets: jax.Array) -> int:
     """``index`` counted from the front, for picking one sequence, whose length must be known."""
     if is_traced(offsets):
         raise TypeError(f"{function}: the offsets are traced, so a sequence has no known length; use to_padded")
+    is_id = hasattr(index, "dtype")  # as an element of an array of ids has
     index, count = as_int(function, "the index", index), len(offsets[0]) - 1
+    if is_id and index < 0:
+        raise _negative_id(function, index, count)
     if not -count <= index < count:
         raise IndexError(f"{function}: index {index} is out of range for {count} sequences")
     return index % count
@@ -114,6 +129,8 @@ def selected_ids(function: str, index: Any, offsets: jax.Array) -> np.ndarray | 
     if isinstance(index, slice):
         return np.arange(*index.indices(count))
     ids = np.asarray(unwrap(index), None if len(index) else np.int32)
+    if ids.dtype.kind == "i" and (lowest := ids.min(initial=0)) < 0:
+        raise _negative_id(function, lowest, count)
     if ids.dtype != bool:
         return ids
     if ids.shape != (count,):

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import GetAttrKey
 
-from apitensor._array.boundary import ArrayLike, unwrap, wrap_like
+from apitensor._array.boundary import ArrayLike, unwrap, updated_in_place, wrap_like
 from apitensor._array.dtypes import SCALAR_RANKS, as_dtype
 from apitensor._array.execution import keeping_width
 from apitensor._array.intake import as_jax
@@ -115,7 +115,7 @@ class Ragged:
     def _rows(self, function: str, argument: str = "the offsets") -> Rows:
         return Rows.checked(function, as_jax(function, "values", self._values), unwrap(self._offsets), argument)
 
-    @property
+    @updated_in_place
     def values(self) -> Any:
         """The rows of all the sequences, and then the spare ones."""
         return self._values
@@ -188,10 +188,12 @@ class Ragged:
         return wrap_like(_building.to_padded(unwrap(self._values), self._offsets, width, fill), self._values, fill)
 
     def take(self, ids: IntegersLike, *, capacity: int | None = None) -> Ragged:
-        """The sequences that ``ids`` names, repeats too. ``capacity`` must be given if the ids or offsets are traced.
+        """The sequences that ``ids`` names, repeats too. An id of -1 is padding, and gives an empty sequence.
 
-        >>> [sequence.tolist() for sequence in Ragged(jnp.arange(3), [0, 2, 3]).take([1, 0, 1])]
-        [[2], [0, 1], [2]]
+        ``capacity`` must be given if the ids or offsets are traced.
+
+        >>> [sequence.tolist() for sequence in Ragged(jnp.arange(3), [0, 2, 3]).take([1, 0, 1, -1])]
+        [[2], [0, 1], [2], []]
         """
         return self._of(editing.take(self._rows("take"), ids, capacity), self._values, ids)
 
@@ -239,6 +241,22 @@ class Ragged:
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
     __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
     __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
+    __and__, __rand__ = _operator("bitwise_and"), _operator("bitwise_and", reflected=True)
+    __or__, __ror__ = _operator("bitwise_or"), _operator("bitwise_or", reflected=True)
+    __xor__, __rxor__ = _operator("bitwise_xor"), _operator("bitwise_xor", reflected=True)
+    __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
+    __lt__, __le__ = _operator("less"), _operator("less_equal")
+    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
+    __hash__ = object.__hash__  # Defining `==` would otherwise remove it.
+
+    def __bool__(self) -> bool:
+        """Whether there is any sequence. For booleans it raises, or `if r == s:` would always pass."""
+        if self._values.dtype == bool:
+            raise ValueError("a Ragged of booleans has no one truth value; use r.min().all() or r.max().any()")
+        return len(self) > 0
+
+    def __invert__(self) -> Ragged:
+        return self._with(arithmetic.unary("bitwise_invert", self._rows("bitwise_invert")))
 
     def __neg__(self) -> Ragged:
         return self._with(arithmetic.unary("negative", self._rows("negative")))
@@ -251,7 +269,10 @@ class Ragged:
         return self._offsets.shape[-1] - 1
 
     def __getitem__(self, index: Any) -> Any:
-        """One sequence for an integer; a `Ragged` for a slice, ids or a mask. Index and offsets must be concrete."""
+        """One sequence for an integer; a `Ragged` for a slice, ids or a mask. Index and offsets must be concrete.
+
+        Only Python's integers and slices count from the end: in an array of ids, -1 is padding, which `take` accepts.
+        """
         if (ids := selected_ids("Ragged", index, self._offsets)) is not None:
             return self.take(ids)
         index = sequence_index("Ragged", index, self._offsets)

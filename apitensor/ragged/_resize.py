@@ -14,7 +14,7 @@ from jax.core import Tracer
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from apitensor._array.dtypes import DType, common_dtype
+from apitensor._array.dtypes import DType
 from apitensor._array.execution import keeping_width, put
 from apitensor._array.host_memory import aligned
 from apitensor._array.intake import as_jax
@@ -39,10 +39,11 @@ def block(x: Any, start: int, end: int, shape: tuple[int, ...]) -> Any:
     return x[start:end].reshape(shape)
 
 
-def joined(function: str, parts: Sequence[Any], capacity: int, dtype: DType | None = None) -> jax.Array:
+def joined(function: str, parts: Sequence[Any], capacity: int, dtype: DType) -> jax.Array:
     """JAX and NumPy arrays end to end, and then zeros. XLA is very slow to compile that for many parts."""
-    arrays, dtype = [part for part in parts if isinstance(part, jax.Array)], dtype or common_dtype(*parts)
+    arrays = [part for part in parts if isinstance(part, jax.Array)]
     rows, row = sum(map(len, parts)), parts[0].shape[1:]
+    parts = [part if len(part) else np.zeros((0, *row), dtype) for part in parts]  # whatever dtype it had
     is_worthwhile = len(arrays) > _MANY_PARTS or sum(x.nbytes for x in arrays) <= WORTH_A_COMPILATION
     if not (all(map(is_on_one_device, arrays)) and is_worthwhile):
         parts = [as_jax(function, "arrays", x) for x in (*parts, np.zeros((capacity - rows, *row), dtype))]

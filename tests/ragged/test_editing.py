@@ -42,7 +42,7 @@ def test_segment_ids_and_positions():
     [
         (slice(1, None), [1, 2, 3]),
         (slice(None, None, -2), [3, 1]),
-        ([2, -1, 2], [2, 3, 2]),
+        ([2, 3, 2], [2, 3, 2]),
         (xp.asarray([3, 0]), [3, 0]),
         (jnp.array([True, False, False, True]), [0, 3]),
         ([False, True, True, False], [1, 2]),
@@ -70,7 +70,8 @@ def test_nothing_can_be_selected():
 def test_take_with_traced_ids_sums_the_gradients_of_repeats(path, lengths, row, dtype):
     values, offsets = batch(lengths, row, dtype)
     ids = np.array([4, -1, 1, 4, 0, np.argmax(lengths), 4, 2], np.int32)
-    rows = np.concatenate([np.arange(offsets[:-1][i], offsets[1:][i]) for i in ids])
+    spans = [np.arange(*((0, 0) if i == -1 else offsets[i : i + 2])) for i in ids]
+    rows = np.concatenate(spans)
     cotangent = batch([len(rows)], row, dtype, spare=70, seed=1)[0]
 
     @jax.jit
@@ -83,10 +84,24 @@ def test_take_with_traced_ids_sums_the_gradients_of_repeats(path, lengths, row, 
         return taken, *pull_back(cotangent)
 
     taken, gradient = both(jnp.asarray(values, dtype), offsets, ids, jnp.asarray(cotangent, dtype))
-    assert_holds(taken, [values[offsets[:-1][i] : offsets[1:][i]] for i in ids], len(cotangent))
+    assert_holds(taken, [values[span] for span in spans], len(cotangent))
     expected = np.zeros(values.shape)
     np.add.at(expected, rows, cotangent[: len(rows)])
     assert_close(gradient, expected, 2**-8 if dtype == "bfloat16" else 1e-6)
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit])
+def test_the_padding_of_a_search_takes_no_document(transform):
+    documents, sequences = sample()
+    _, ids = ragged.maxsim_topk(documents[:1], documents, 3, mask=[False, True, True, False])
+    take = transform(lambda documents, ids: documents.take(ids, capacity=4))
+    assert_holds(take(documents, ids[0]), [sequences[2], sequences[1], sequences[1]], 4)
+    assert take(ragged.quantize(documents), ids[0]).lengths.tolist() == [3, 0, 0]
+
+
+def test_padding_can_be_taken_from_no_sequences(path):
+    taken = jax.jit(lambda r, ids: r.take(ids, capacity=2))(Ragged(jnp.ones((3, 2)), [0]), jnp.full(2, -1))
+    assert_holds(taken, [np.zeros((0, 2))] * 2, 2)
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int16"])
@@ -105,6 +120,17 @@ def test_to_padded_takes_the_longest_length_by_default():
 def test_from_list_cuts_and_converts():
     r = Ragged.from_list([np.arange(5.0), jnp.arange(3), np.zeros(0)], max_length=2, dtype=xp.bfloat16)
     assert (r.values.dtype, [x.tolist() for x in r]) == ("bfloat16", [[0, 1], [0, 1], []])
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit])
+def test_a_part_with_no_rows_has_no_say_in_the_dtype(transform):
+    def build(ids):
+        listed = [Ragged.from_list([ids, jnp.array([]), np.array([])], dtype=dtype) for dtype in (None, "int32")]
+        return *listed, ragged.concat([Ragged.from_list([ids]), Ragged.from_list([jnp.array([])])])
+
+    for r in transform(build)(jnp.array([16777217, 5])):
+        assert (r.values.dtype, r.values.tolist()) == ("int32", [16777217, 5])
+    assert Ragged.from_list([jnp.zeros(0, "int8")]).values.dtype == "int8"
 
 
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jit])
@@ -135,6 +161,41 @@ def test_operators(operation):
     assert_holds(operation(r, 2), [operation(x, 2) for x in left], 9, 1e-6)
 
 
+@pytest.mark.parametrize("compare", [operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge])
+def test_comparisons_are_elementwise_and_exact(compare):
+    left, right = np.int32([1, 2**24 + 1, 2**24, 1]), np.float32([2, 2**24, 2**24, 1])
+    r, s = Ragged(left, [0, 1, 3]), Ragged(right, [0, 1, 3])
+
+    def results(r, s):
+        return compare(r, s), compare(r, 2.0**24 + 1), compare(np.int32(1), r)
+
+    expected = compare(left.astype(float), right), compare(left.astype(float), 2.0**24 + 1), compare(1, left)
+    for function in (results, jax.jit(results)):
+        assert [x.values.tolist() for x in function(r, s)] == [[*x[:3].tolist(), False] for x in expected]
+
+
+def test_comparisons_make_masks():
+    r = Ragged(jnp.array([1, 2, 3, 4, 9]), [0, 1, 4])
+    assert (r * (r != 1)).values.tolist() == [0, 2, 3, 4, 0]
+    assert (r * ((r > 1) & ~(r == 3) | (r < 0) ^ False)).values.tolist() == [0, 2, 0, 4, 0]
+    assert (bool(r), bool(r[:0]), r in {r}) == (True, False, True)
+
+
+def test_an_in_place_operator_on_a_part_works_or_changes_nothing():
+    r = Ragged(xp.ones((2, 1)), [0, 2])
+    index, m = ragged.quantize(r, bits=1), ragged.match_matrix(r, xp.ones((1, 1, 1)), r)
+    r.values *= 2
+    index.scales *= 3
+    m.values += 3
+    assert (r[0].tolist(), index[0].tolist(), m.values.tolist()) == ([[2]] * 2, [[3]] * 2, [4] * 4)
+    plain = Ragged(jnp.ones(2), [0, 2])
+    with pytest.raises(AttributeError, match="with_values"):
+        plain.values *= 2
+    with pytest.raises(AttributeError):
+        r.offsets *= 2
+    assert (plain.values.tolist(), r.offsets.tolist()) == ([1, 1], [0, 2])
+
+
 def test_operators_keep_the_kind_and_a_narrow_dtype():
     r, sequences = sample()
     w = np.arange(6.0).reshape(2, 3)
@@ -154,7 +215,17 @@ def test_spare_rows_reach_no_gradient_of_an_operator():
     ("call", "error", "message"),
     [
         (lambda r: r[[0, 4]], IndexError, r"ids\[1\] is 4, which is out of range for 4"),
-        (lambda r: r.take([-5]), IndexError, r"ids\[0\] is -5"),
+        (lambda r: r.take([-2]), IndexError, r"ids\[0\] is -2"),
+        (lambda r: r[[0, -1]], IndexError, r"an id is -1.*take\(ids\).*ids % 4"),
+        (lambda r: r[xp.asarray([-2])], IndexError, "an id is -2"),
+        (lambda r: r[jnp.array([0, -1])[1]], IndexError, "an id is -1"),
+        (lambda r: ragged.quantize(r)[np.array([-1])], IndexError, "an id is -1"),
+        (lambda r: ragged.quantize(r)[np.int32(-1)], IndexError, "an id is -1"),
+        (lambda r: r - r.mean(), ValueError, r"shape \(4, 2\), with more axes.*broadcast.*map"),
+        (lambda r: r / xp.linalg.vector_norm(r.values, axis=1, keepdims=True), ValueError, "broadcast.*map"),
+        (lambda r: r.positions > (r @ jnp.ones(2)), ValueError, "broadcast.*map"),
+        (lambda r: bool(r == r), ValueError, "no one truth value"),
+        (lambda r: r & r, TypeError, "booleans or integers"),
         (lambda r: r[[True]], IndexError, "the mask has shape"),
         (lambda r: r[[0.0]], TypeError, "must hold integers"),
         (lambda r: r.take([2, 2], capacity=5), ValueError, "capacity is 5; it must be at least 6"),
@@ -184,6 +255,7 @@ def test_the_error_names_the_cause(call, error, message):
     ("function", "cause"),
     [
         (lambda r, n: r.take(n[None] + 1, capacity=9), "an id is out of range"),
+        (lambda r, n: r.take(n[None] - 5, capacity=9), "an id is out of range"),
         (lambda r, n: r.take(jnp.full(2, n - 1), capacity=5), "more than the capacity of 5"),
         (lambda r, n: ragged.concat([r, r], capacity=11), "more than the capacity of 11"),
         (lambda r, n: r + Ragged(r.values, r.offsets.at[1].set(n - 2)), "offsets differ"),

@@ -62,7 +62,7 @@ def test_an_index_is_edited_saved_and_searched(tmp_path):
         return ragged.maxsim_topk(queries, ragged.concat([taken, taken]), 3, precision="highest")
 
     expected = numpy_best(scores[:, [3, 0, 3, 0]], True, 3)
-    for result, wanted in zip(search(index, np.array([-1, 0])), expected, strict=True):
+    for result, wanted in zip(search(index, np.array([3, 0])), expected, strict=True):
         assert_close(result, wanted.astype(float), 1e-6)
     assert np.isnan(search(index, np.array([4, 0]))[0]).all()
 
@@ -122,3 +122,13 @@ def test_the_error_names_the_cause():
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+def test_a_float64_document_does_not_widen_an_index():
+    index, added = quantize(Ragged(jnp.eye(2), [0, 2])), quantize(Ragged(np.array([[3.0, 0.0]]), [0, 1]))
+    for parts, expected in (([index, added], [[1, 3]]), ([added, index], [[3, 1]])):
+        joined = ragged.concat(parts)
+        assert joined.scales.dtype == "float32"
+        assert_close(jax.jit(ragged.maxsim)(Ragged(jnp.eye(2)[:1], [0, 1]), joined), np.float64(expected), 1e-6)
+    with pytest.raises(OverflowError, match=r"parts\[1\] has a scale of"):
+        ragged.concat([index, quantize(Ragged(np.array([[1e300, 0.0]]), [0, 1]))])

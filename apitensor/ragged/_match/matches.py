@@ -10,7 +10,7 @@ import numpy as np
 from jax.tree_util import GetAttrKey
 
 from apitensor._array.arguments import as_count
-from apitensor._array.boundary import unwrap, wrap_like
+from apitensor._array.boundary import unwrap, updated_in_place, wrap_like
 from apitensor._array.operands import concrete
 from apitensor._descriptions.pairs import PairShape
 from apitensor.ragged import _padding
@@ -33,7 +33,7 @@ class Matches:
     def __init__(self) -> None:
         raise TypeError("Matches cannot be made directly; match_matrix returns one")
 
-    @property
+    @updated_in_place
     def values(self) -> Any:
         """Each pair's matrices in row-major order, end to end, and then zeros."""
         return self._values

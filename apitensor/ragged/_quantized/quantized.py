@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.tree_util import GetAttrKey
 
 from apitensor._array.arguments import as_int, check_choice
-from apitensor._array.boundary import unwrap, wrap_like
+from apitensor._array.boundary import unwrap, updated_in_place, wrap_like
 from apitensor._array.intake import as_jax
 from apitensor._stored_form import STORED_FORMS, Place, StoredForm
 from apitensor.ragged._checks import check_sequences
@@ -40,12 +40,12 @@ class Quantized:
     def __init__(self, *_: Any, **__: Any) -> None:
         raise TypeError("Quantized has no constructor; make one with ragged.quantize")
 
-    @property
+    @updated_in_place
     def codes(self) -> Any:
         """int32 ``[capacity, words]``, filled from the low end in two's complement. A single bit is set for -1."""
         return self._codes
 
-    @property
+    @updated_in_place
     def scales(self) -> Any:
         """What each row's codes are multiplied by; NaN for a row that was not finite."""
         return self._scales

@@ -1,13 +1,15 @@
 """The operators, which treat each row by itself."""
 
+import operator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from apitensor._array.array import wrap
 from apitensor._array.boundary import unwrap
-from apitensor._array.dtypes import DType, floating_dtype
+from apitensor._array.dtypes import INTEGER, DType, bool_, floating_dtype, rank_of
 from apitensor._array.intake import as_jax, as_operand, promoted_dtype
 from apitensor._primitive.report import report_unless
 from apitensor.ragged._offsets import map_rows, missing_unless, offsets_hold, report_offsets
@@ -15,11 +17,23 @@ from apitensor.ragged._resize import resized
 from apitensor.ragged._room import Room
 from apitensor.ragged._segments.rows import Rows
 
+# These are left to the operators of `Array`, which compare integers with floats exactly.
+_COMPARISONS = {
+    "equal": operator.eq,
+    "not_equal": operator.ne,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+}
+
 
 def _result_dtype(name: str, *operands: Any) -> DType:
     dtype = promoted_dtype(name, *operands)
     if dtype == jnp.bool_ and name in ("subtract", "negative"):
         raise TypeError(f"{name}: the values have dtype bool; they must be numbers")
+    if name.startswith("bitwise") and rank_of(dtype) > INTEGER:
+        raise TypeError(f"{name}: the operands promote to {dtype}; they must be booleans or integers")
     return floating_dtype(dtype) if name == "divide" else dtype
 
 
@@ -32,10 +46,26 @@ def _check_rows_broadcast(name: str, row: tuple[int, ...], other: tuple[int, ...
 
 
 def with_constant(name: str, rows: Rows, other: Any, *, reflected: bool) -> jax.Array:
+    row, shape = rows.values.shape[1:], getattr(other, "shape", ())
+    if len(shape) > len(row):
+        raise ValueError(
+            f"{name}: the other operand has shape {shape}, with more axes than one row, of shape {row}. For a value "
+            "for each sequence, use r.broadcast(values); for one for each row, use r.map(fn) or r.with_values(values)"
+        )
+    _check_rows_broadcast(name, row, shape)
+    if name in _COMPARISONS:
+        return _compare(name, rows, other)
     dtype = _result_dtype(name, rows.values, other)
     other = as_jax(name, "the other operand", as_operand(name, unwrap(other), dtype))
-    _check_rows_broadcast(name, rows.values.shape[1:], other.shape)
     return rows.run(_with_constant, other, name=name, dtype=dtype, reflected=reflected)
+
+
+def _compare(name: str, rows: Rows, other: Any) -> jax.Array:
+    """A Python number would be rounded on its way into a program, so only the spare rows are cleared in one."""
+    room = Room(rows.values, rows.offsets)
+    values, offsets = rows.with_room(room)
+    flags = unwrap(_COMPARISONS[name](wrap(values), other))
+    return resized(room.execute(_unary, (flags, offsets), {"name": "astype", "dtype": bool_}), len(rows.values))
 
 
 def with_rows(name: str, rows: Rows, other: Rows) -> jax.Array:
@@ -69,7 +99,7 @@ def matmul(rows: Rows, w: Any) -> jax.Array:
 
 
 def unary(name: str, rows: Rows, dtype: DType | None = None) -> jax.Array:
-    """``negative`` or ``astype``."""
+    """``negative``, ``bitwise_invert`` or ``astype``."""
     return rows.run(_unary, name=name, dtype=dtype or _result_dtype(name, rows.values))
 
 
@@ -84,12 +114,11 @@ def _of_rank(values: jax.Array, rank: int) -> jax.Array:
 
 
 def _unary(values: jax.Array, offsets: jax.Array, *, name: str, dtype: DType) -> jax.Array:
-    return _mapped(name, jnp.negative if name == "negative" else lambda x: x.astype(dtype), values, offsets)
+    return _mapped(name, (lambda x: x.astype(dtype)) if name == "astype" else getattr(jnp, name), values, offsets)
 
 
 def _with_constant(values: Any, offsets: Any, other: jax.Array, *, name: str, dtype: DType, reflected: bool) -> Any:
     def operation(x: jax.Array) -> jax.Array:
-        x = x if name == "matmul" else _of_rank(x, 1 + other.ndim)
         return getattr(jnp, name)(*(x.astype(dtype), other.astype(dtype))[:: -1 if reflected else 1])
 
     return _mapped(name, operation, values, offsets)
@@ -97,7 +126,10 @@ def _with_constant(values: Any, offsets: Any, other: jax.Array, *, name: str, dt
 
 def _with_rows(values: Any, other: Any, offsets: Any, other_offsets: Any, *, name: str, dtype: DType) -> jax.Array:
     def operation(pair: Any) -> jax.Array:
-        return getattr(jnp, name)(*(_of_rank(x, max(values.ndim, other.ndim)).astype(dtype) for x in pair))
+        first, second = (_of_rank(x, max(values.ndim, other.ndim)) for x in pair)
+        if name in _COMPARISONS:
+            return unwrap(_COMPARISONS[name](wrap(first), second))
+        return getattr(jnp, name)(first.astype(dtype), second.astype(dtype))
 
     are_equal = jnp.all(offsets == other_offsets) & (offsets[-1] <= len(other))
     report_unless(are_equal, f"{name}: the operands' offsets differ, or end past the second one's capacity")

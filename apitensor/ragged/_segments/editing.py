@@ -11,6 +11,7 @@ from jax import lax
 
 from apitensor._array.arguments import as_int
 from apitensor._primitive.report import report_unless
+from apitensor.pallas.ragged.search import PADDING
 from apitensor.ragged._offsets import (
     Integers,
     as_capacity,
@@ -18,6 +19,7 @@ from apitensor.ragged._offsets import (
     as_integers,
     check_count,
     check_rows_alike,
+    dtype_of_rows,
     locate,
     missing_unless,
     offsets_hold,
@@ -40,29 +42,39 @@ def moved(values: jax.Array, *offsets_and_ids: jax.Array, capacity: int) -> jax.
 def take(rows: Rows, ids: Any, capacity: int | None) -> tuple[jax.Array, Integers]:
     ids, count = as_integers("take", "ids", ids), rows.sequences
     if isinstance(ids, np.ndarray):
-        if (bad := np.flatnonzero((ids < -count) | (ids >= count))).size:
-            raise IndexError(f"take: ids[{bad[0]}] is {ids[bad[0]]}, which is out of range for {count} sequences")
-        ids = ids.astype(np.int32) % max(count, 1)
+        if (bad := np.flatnonzero((ids < PADDING) | (ids >= count))).size:
+            raise IndexError(
+                f"take: ids[{bad[0]}] is {ids[bad[0]]}, which is out of range for {count} sequences; "
+                "ids count from 0, and -1 is padding"
+            )
+        ids = ids.astype(np.int32)
     if rows.known is None or not isinstance(ids, np.ndarray):
         if capacity is None:
             raise TypeError("take: the ids or the offsets are traced, so capacity must be given")
         options = {"capacity": as_capacity("take", capacity, 0)}
         return Room(exact=True).execute(_take, (rows.values, rows.offsets, ids), options)
-    offsets = np.concatenate([[0], np.cumsum(np.diff(rows.known)[ids], dtype=np.int64)])
+    lengths = np.diff(rows.known, append=rows.known[-1:])[ids]  # Padding takes the 0 at the end.
+    offsets = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
     capacity, room = as_capacity("take", capacity, int(offsets[-1])), Room(rows.values, rows.offsets)
     (rounded,) = room.offsets(offsets.astype(np.int32))
     operands = (*rows.with_room(room), rounded, np.pad(ids, (0, len(rounded) - len(offsets))))
     options = {"capacity": room.size("rows", capacity, rows.width * rows.values.dtype.itemsize)}
-    return resized(room.execute(moved, operands, options), capacity), offsets
+    return resized(room.execute(_take_checked, operands, options), capacity), offsets
+
+
+def _take_checked(values: Any, offsets: Any, taken: jax.Array, ids: jax.Array, *, capacity: int) -> jax.Array:
+    """``taken`` is the offsets of the result. Padding takes no rows of sequence 0, which must exist for that."""
+    offsets = offsets if len(offsets) > 1 else jnp.tile(offsets, 2)
+    return moved(values, offsets, taken, jnp.maximum(ids, 0), capacity=capacity)
 
 
 def _take(values: jax.Array, offsets: jax.Array, ids: jax.Array, *, capacity: int) -> tuple[jax.Array, jax.Array]:
     count = len(offsets) - 1
-    in_range = (ids >= -count) & (ids < count)
+    in_range = (ids >= PADDING) & (ids < count)
     report_offsets("take", "the offsets", offsets, len(values))
     report_unless(in_range, f"take: an id is out of range for {count} sequences")
-    ids = jnp.where(in_range, jnp.where(ids < 0, ids + count, ids), 0)
-    lengths = offsets.at[ids + 1].get(mode="clip") - offsets[ids]
+    ids = jnp.where(in_range, ids, PADDING)
+    lengths = offsets.at[ids + 1].get(mode="clip") - offsets[jnp.maximum(ids, 0)]  # 0 for padding
     # A negative length makes the offsets bad. Without the barrier, XLA would gather anew in each step of the sum.
     taken = running_total(
         lax.optimization_barrier(jnp.where(in_range & offsets_hold(offsets, len(values)), lengths, -1))
@@ -70,19 +82,21 @@ def _take(values: jax.Array, offsets: jax.Array, ids: jax.Array, *, capacity: in
     report_unless(
         offsets_hold(taken, capacity), f"take: the lengths add up to more than the capacity of {capacity} rows"
     )
-    return moved(values, offsets, taken, ids, capacity=capacity), taken
+    return _take_checked(values, offsets, taken, ids, capacity=capacity), taken
 
 
 def concat(parts: Sequence[Rows], capacity: int | None) -> tuple[jax.Array, Integers]:
     check_rows_alike("concat", "parts", [part.values for part in parts])
+    dtype = dtype_of_rows([part.values for part in parts])
     known = [part.known for part in parts if part.known is not None]
     if len(known) == len(parts):
         offsets = np.cumsum(np.concatenate([[0], *map(np.diff, known)]), dtype=np.int64)
         real = [resized(part.values, int(own[-1])) for part, own in zip(parts, known, strict=True)]
-        return joined("concat", real, as_capacity("concat", capacity, int(offsets[-1]))), offsets
+        return joined("concat", real, as_capacity("concat", capacity, int(offsets[-1])), dtype), offsets
     capacities = tuple(len(part.values) for part in parts)
     check_count("concat", "the sum of the capacities", sum(capacities))
-    operands = (joined("concat", [part.values for part in parts], sum(capacities)), *(part.offsets for part in parts))
+    values = joined("concat", [part.values for part in parts], sum(capacities), dtype)
+    operands = (values, *(part.offsets for part in parts))
     capacity = as_capacity("concat", sum(capacities) if capacity is None else capacity, 0)
     return Room(exact=True).execute(_concat, operands, {"capacities": capacities, "capacity": capacity})
 
