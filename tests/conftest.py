@@ -11,15 +11,16 @@ jax.config.update("jax_num_cpu_devices", 8)  # before anything asks for a device
 
 from tests.support import KERNEL_PATH, ON_GPU  # noqa: E402
 
-if not ON_GPU:
+
+def pytest_configure(config):
     # Most of the time goes into compiling tiny programs.
-    jax.config.update("jax_disable_most_optimizations", True)
+    jax.config.update("jax_disable_most_optimizations", not (ON_GPU or config.getoption("gpu")))
     jax.config.update("jax_traceback_in_locations_limit", 0)
     gc.set_threshold(50_000)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--card", metavar="CAPABILITY", help="compile to machine code for a card, such as 8.0")
+    parser.addoption("--gpu", metavar="CAPABILITY", help="compile for a GPU that is not here, such as 8.0")
     parser.addoption("--cases", type=int, metavar="N", help="run only the first N cases of each test")
     parser.addoption(
         "--portable", action="store_true", help="run the kernels in their form for other cards than Hopper"

@@ -1,4 +1,4 @@
-"""Compiling to machine code for a card that is not here. It needs JAX's CUDA plugin and ptxas, but no driver."""
+"""Compiling to machine code for a GPU that is not here. It needs JAX's CUDA plugin and ptxas, but no driver."""
 
 from unittest import mock
 
@@ -6,7 +6,7 @@ import jax
 from jax.experimental import topologies
 
 # The shared memory that a block may ask for, in KB.
-CARDS = {(8, 0): 163, (9, 0): 227, (12, 0): 99}
+_SHARED_KB = {(8, 0): 163, (9, 0): 227, (12, 0): 99}
 
 
 def _description(capability):
@@ -16,8 +16,8 @@ def _description(capability):
         "threads_per_warp": 32,
         "threads_per_core_limit": 2048,
         "shared_memory_per_block": 48 * 1024,
-        "shared_memory_per_block_optin": CARDS[capability] * 1024,
-        "shared_memory_per_core": CARDS[capability] * 1024,
+        "shared_memory_per_block_optin": _SHARED_KB[capability] * 1024,
+        "shared_memory_per_core": _SHARED_KB[capability] * 1024,
         "registers_per_core_limit": 2**16,
         "registers_per_block_limit": 2**16,
         "block_dim_limit_x": 2**31 - 1,
@@ -35,7 +35,7 @@ def _description(capability):
     return f'gpu_device_info {{ {fields} }} platform_name: "CUDA" dnn_version_info {{ major: 9 minor: 10 }}'
 
 
-def compile_for(capability, function, *arguments):
+def compile_for(capability, jitted, *arguments):
     """One process serves one capability."""
     from jax.experimental.mosaic.gpu import core, utils
 
@@ -44,12 +44,12 @@ def compile_for(capability, function, *arguments):
     (device,) = topologies.get_topology_desc(
         "", "cuda", target_config=_description(capability), topology="1x1x1"
     ).devices
-    sharding = jax.NamedSharding(jax.sharding.Mesh([device], "card"), jax.P())
+    sharding = jax.NamedSharding(jax.sharding.Mesh([device], "gpu"), jax.P())
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arguments)
     # Mosaic would take both from the default device.
     with (
         pretend(capability),
         mock.patch.object(utils, "_infer_arch", lambda: capability),
-        mock.patch.object(core, "_SMEM_SIZE_BOUND", CARDS[capability] * 1024),
+        mock.patch.object(core, "_SMEM_SIZE_BOUND", _SHARED_KB[capability] * 1024),
     ):
-        return jax.jit(lambda *arguments: function(*arguments)).lower(*shapes).compile()
+        return jitted.lower(*shapes).compile()
