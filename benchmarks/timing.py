@@ -66,8 +66,8 @@ def _queue_programs() -> tuple[Callable[[], jax.Array], Callable[[int], jax.Arra
     The first gives the time at which its turn came, in nanoseconds modulo 2³². The second takes that many nanoseconds.
     Mosaic's profiler would count kernels alone, and leave out copies and the gaps between launches.
     """
-    from apitensor.pallas.gpu.launch import launch
     from apitensor.pallas.gpu.ptx.assembly import inline_ptx
+    from apitensor.pallas.gpu.ptx.launch import launch
 
     def program(assembly: str) -> Callable[[Any], jax.Array]:
         def kernel(_: jax.Array, argument: Any, result: Any) -> None:

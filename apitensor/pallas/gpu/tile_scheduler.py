@@ -18,10 +18,10 @@ from jax.experimental import pallas as pl
 
 from apitensor._arithmetic import Index, ceil_div, div_rem, power_of_two_from
 from apitensor._descriptions.pairs import PairShape
-from apitensor.pallas.gpu.launch import launch, resident_blocks
 from apitensor.pallas.gpu.ptx.assembly import THREADS
 from apitensor.pallas.gpu.ptx.barriers import commit_copies, wait_for_copies
 from apitensor.pallas.gpu.ptx.buffer import Buffer
+from apitensor.pallas.gpu.ptx.launch import launch, resident_blocks
 from apitensor.pallas.gpu.ptx.registers import broadcast, full, split, steps_and_threads, thread_index, where
 from apitensor.pallas.gpu.reductions import SCAN_SCRATCH, block_broadcast, block_scan
 from apitensor.pallas.gpu.spare_rows import blocks_to_fill, fill_spare

@@ -20,10 +20,10 @@ from apitensor._arithmetic import all_of, ceil_div, quotient, strides_of, unrave
 from apitensor._array.dtypes import int32, int64, working_dtype
 from apitensor._descriptions.fusion import Fusion, Port
 from apitensor._formula.scalar_function import ScalarFunction
-from apitensor.pallas.gpu.launch import launch
 from apitensor.pallas.gpu.ptx.assembly import THREADS
 from apitensor.pallas.gpu.ptx.buffer import Buffer, Shared
 from apitensor.pallas.gpu.ptx.elementwise import convert, evaluate, map_elements
+from apitensor.pallas.gpu.ptx.launch import launch
 from apitensor.pallas.gpu.ptx.registers import broadcast, element_iota, full, split, strided_grid
 from apitensor.pallas.gpu.ptx.unaligned_vectors import start_load, store_unaligned
 from apitensor.pallas.gpu.reductions import block_reduce, warp_sum

@@ -19,10 +19,11 @@ from apitensor._arithmetic import all_of, ceil_div, div_rem, round_up, unravel
 from apitensor._array.dtypes import DType, int64, missing_value
 from apitensor._descriptions.windows import Plan, bounds, first_position, position_dtype, whole
 from apitensor._formula.scalar_function import ScalarFunction
-from apitensor.pallas.gpu.launch import InPlace, launch
+from apitensor.pallas.gpu.grid import InPlace
 from apitensor.pallas.gpu.ptx.assembly import THREADS
 from apitensor.pallas.gpu.ptx.buffer import Buffer, Part
 from apitensor.pallas.gpu.ptx.elementwise import convert, evaluate, map_elements
+from apitensor.pallas.gpu.ptx.launch import launch
 from apitensor.pallas.gpu.ptx.registers import VECTOR_BYTES, broadcast, element_iota, full, strided_iota, where
 from apitensor.pallas.gpu.ptx.unaligned_vectors import SHORTEST_BYTES, start_load
 from apitensor.pallas.slices.layout import Address, Layout, known_shift, lay_out

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from apitensor._formula.scalar_function import trace_scalars
-from apitensor.pallas.gpu.launch import launch
 from apitensor.pallas.gpu.ptx import elementwise
+from apitensor.pallas.gpu.ptx.launch import launch
 from apitensor.pallas.gpu.ptx.registers import thread_index
 
 _UNARY = """abs acos acosh asin asinh atan atanh cbrt ceil cos cosh erf erfc exp exp2 expm1 floor is_finite log log1p

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from apitensor.pallas.gpu.launch import launch
 from apitensor.pallas.gpu.matmul import matmul
 from apitensor.pallas.gpu.pipeline import Pipeline
 from apitensor.pallas.gpu.ptx.barriers import sync_threads
+from apitensor.pallas.gpu.ptx.launch import launch
 from apitensor.pallas.gpu.ptx.mma import acc_dtype
 from apitensor.pallas.gpu.ptx.registers import column_iota, row_iota
 from apitensor.pallas.gpu.ptx.tiles import Tiles

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from apitensor.pallas.gpu.epilogue import Epilogue
-from apitensor.pallas.gpu.launch import InPlace, launch
+from apitensor.pallas.gpu.grid import InPlace
 from apitensor.pallas.gpu.pipeline import Pipeline
 from apitensor.pallas.gpu.ptx.barriers import sync_threads
+from apitensor.pallas.gpu.ptx.launch import launch
 from apitensor.pallas.gpu.ptx.registers import column_iota, reduce_rows, row_iota, strided_iota, thread_index
 from apitensor.pallas.gpu.ptx.tiles import Tiles
 from apitensor.pallas.gpu.reductions import SCAN_SCRATCH, block_broadcast, block_scan

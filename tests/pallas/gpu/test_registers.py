@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from apitensor.pallas.gpu.launch import launch
+from apitensor.pallas.gpu.ptx.launch import launch
 from apitensor.pallas.gpu.ptx.registers import column_iota, permute_registers, row_iota, thread_index
 
 pytestmark = pytest.mark.kernels

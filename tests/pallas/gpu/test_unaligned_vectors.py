@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from apitensor.pallas.gpu.launch import InPlace, launch
+from apitensor.pallas.gpu.grid import InPlace
+from apitensor.pallas.gpu.ptx.launch import launch
 from apitensor.pallas.gpu.ptx.registers import strided_iota
 from apitensor.pallas.gpu.ptx.unaligned_vectors import start_load, store_unaligned
 from apitensor.pallas.gpu.reductions import warp_sum

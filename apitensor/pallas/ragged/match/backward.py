@@ -15,10 +15,10 @@ from apitensor._arithmetic import ceil_div
 from apitensor._descriptions.pairs import PairShape
 from apitensor.pallas.gpu.chained_mainloop import chained_pipeline
 from apitensor.pallas.gpu.epilogue import Epilogue
-from apitensor.pallas.gpu.launch import first_that_fits
 from apitensor.pallas.gpu.mainloop import piece_width
 from apitensor.pallas.gpu.matmul import matmul
 from apitensor.pallas.gpu.ptx.buffer import Buffer
+from apitensor.pallas.gpu.ptx.launch import first_that_fits
 from apitensor.pallas.gpu.ptx.registers import full
 from apitensor.pallas.gpu.ptx.tiles import Tiles
 from apitensor.pallas.gpu.tile_scheduler import Extent, PairTile, Schedule, Tiling, launch_persistent

@@ -21,10 +21,10 @@ from apitensor._descriptions.pairs import PairShape
 from apitensor._formula.scalar_function import ScalarFunction
 from apitensor.pallas.gpu.chained_mainloop import ChainedMainloop
 from apitensor.pallas.gpu.epilogue import Epilogue
-from apitensor.pallas.gpu.launch import first_that_fits
 from apitensor.pallas.gpu.mainloop import WIDEST_PIECE, Operand, piece_width
 from apitensor.pallas.gpu.matmul import uses_wgmma
 from apitensor.pallas.gpu.ptx.buffer import Buffer
+from apitensor.pallas.gpu.ptx.launch import first_that_fits
 from apitensor.pallas.gpu.ptx.mma import paired_column
 from apitensor.pallas.gpu.ptx.tiles import MMA_K, Tile, Tiles
 from apitensor.pallas.gpu.tile_scheduler import PairTile, Schedule, Tiling, launch_persistent

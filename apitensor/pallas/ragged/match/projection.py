@@ -11,11 +11,11 @@ from jax import lax
 
 from apitensor._arithmetic import ceil_div, div_rem, round_up
 from apitensor.pallas.gpu.epilogue import Epilogue
-from apitensor.pallas.gpu.launch import first_that_fits, launch, resident_blocks
 from apitensor.pallas.gpu.mainloop import WIDEST_PIECE, Mainloop, piece_depth, piece_width
 from apitensor.pallas.gpu.matmul import matmul
 from apitensor.pallas.gpu.pipeline import Pipeline
 from apitensor.pallas.gpu.ptx.buffer import Buffer
+from apitensor.pallas.gpu.ptx.launch import first_that_fits, launch, resident_blocks
 from apitensor.pallas.gpu.ptx.registers import FRAGMENT_ROWS, column_iota, full, row_iota
 from apitensor.pallas.gpu.ptx.tiles import MMA_K, SWIZZLE_BYTES, Tiles
 

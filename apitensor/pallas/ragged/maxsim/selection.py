@@ -14,9 +14,9 @@ from jax import lax
 
 from apitensor._arithmetic import ceil_div, div_rem
 from apitensor._descriptions.ranking import LOWEST_KEY
-from apitensor.pallas.gpu.launch import launch
 from apitensor.pallas.gpu.ptx.assembly import THREADS, Shape
 from apitensor.pallas.gpu.ptx.buffer import Buffer
+from apitensor.pallas.gpu.ptx.launch import launch
 from apitensor.pallas.gpu.ptx.registers import broadcast, permute_registers, steps_and_threads, where
 from apitensor.pallas.gpu.ptx.shuffles import thread_scan
 from apitensor.pallas.gpu.reductions import SCAN_SCRATCH, block_scan

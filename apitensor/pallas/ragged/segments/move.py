@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from apitensor.pallas.gpu.launch import launch
 from apitensor.pallas.gpu.ptx.assembly import Shape
 from apitensor.pallas.gpu.ptx.buffer import Buffer
 from apitensor.pallas.gpu.ptx.elementwise import convert, map_elements
+from apitensor.pallas.gpu.ptx.launch import launch
 from apitensor.pallas.gpu.ptx.registers import broadcast, where
 from apitensor.pallas.gpu.ptx.shuffles import warp_max
 from apitensor.pallas.ragged.offsets import worst_status

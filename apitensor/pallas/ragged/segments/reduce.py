@@ -15,10 +15,11 @@ import jax.numpy as jnp
 
 from apitensor._array.dtypes import missing_value
 from apitensor._descriptions.segment_formula import SegmentFormula, Terms
-from apitensor.pallas.gpu.launch import InPlace, launch
+from apitensor.pallas.gpu.grid import InPlace
 from apitensor.pallas.gpu.ptx.assembly import Shape
 from apitensor.pallas.gpu.ptx.buffer import Buffer
 from apitensor.pallas.gpu.ptx.elementwise import map_elements
+from apitensor.pallas.gpu.ptx.launch import launch
 from apitensor.pallas.ragged.offsets import BAD, worst_status
 from apitensor.pallas.ragged.segments.steps import Source, Work
 from apitensor.pallas.ragged.segments.teams import WRITING, Prepass, Segment, Team, Teams, Tuning

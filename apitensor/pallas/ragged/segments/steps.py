@@ -11,11 +11,11 @@ from jax import lax
 from apitensor._array.dtypes import HALF
 from apitensor._descriptions.segment_formula import SegmentFormula, Terms
 from apitensor._formula.approximation import approximately
-from apitensor.pallas.gpu.launch import launch
 from apitensor.pallas.gpu.ptx.assembly import THREADS, Shape
 from apitensor.pallas.gpu.ptx.barriers import wait_for_own_copies
 from apitensor.pallas.gpu.ptx.buffer import Buffer, Shared
 from apitensor.pallas.gpu.ptx.elementwise import map_elements
+from apitensor.pallas.gpu.ptx.launch import launch
 from apitensor.pallas.gpu.ptx.registers import broadcast, full, split, strided_iota, where
 from apitensor.pallas.gpu.reductions import block_reduce
 from apitensor.pallas.ragged.offsets import HAS_LONG, worst_status

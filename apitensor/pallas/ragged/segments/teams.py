@@ -16,10 +16,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from apitensor._arithmetic import ceil_div, div_rem, power_of_two_from, quotient
-from apitensor.pallas.gpu.launch import launch, resident_blocks
 from apitensor.pallas.gpu.ptx.assembly import THREADS, Shape
 from apitensor.pallas.gpu.ptx.barriers import no_unroll
 from apitensor.pallas.gpu.ptx.buffer import Buffer
+from apitensor.pallas.gpu.ptx.launch import launch, resident_blocks
 from apitensor.pallas.gpu.ptx.registers import VECTOR_BYTES, broadcast, full, steps_and_threads, thread_index, where
 from apitensor.pallas.gpu.ptx.shuffles import warp_max
 from apitensor.pallas.gpu.spare_rows import fill_spare

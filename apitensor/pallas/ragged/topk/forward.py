@@ -19,11 +19,11 @@ from apitensor._arithmetic import Index, ceil_div
 from apitensor._descriptions.pairs import PairShape
 from apitensor._descriptions.ranking import LOWEST_KEY, from_key, to_key, top_means
 from apitensor._formula.scalar_function import ScalarFunction
-from apitensor.pallas.gpu.launch import first_that_fits
 from apitensor.pallas.gpu.pipeline import Pipeline
 from apitensor.pallas.gpu.ptx.assembly import THREADS
 from apitensor.pallas.gpu.ptx.buffer import Buffer
 from apitensor.pallas.gpu.ptx.elementwise import map_elements
+from apitensor.pallas.gpu.ptx.launch import first_that_fits
 from apitensor.pallas.gpu.ptx.registers import (
     WARP,
     broadcast,

@@ -18,12 +18,12 @@ from apitensor._arithmetic import Index, ceil_div, div_rem, power_of_two_from, r
 from apitensor._descriptions.codes import WORD_BITS, code_at
 from apitensor._descriptions.pairs import PairShape
 from apitensor.pallas.gpu.epilogue import Epilogue
-from apitensor.pallas.gpu.launch import launch
 from apitensor.pallas.gpu.mainloop import piece_width
 from apitensor.pallas.gpu.matmul import matmul
 from apitensor.pallas.gpu.pipeline import Pipeline
 from apitensor.pallas.gpu.ptx.assembly import THREADS
 from apitensor.pallas.gpu.ptx.buffer import Buffer, Shared
+from apitensor.pallas.gpu.ptx.launch import launch
 from apitensor.pallas.gpu.ptx.registers import (
     VECTOR_BYTES,
     broadcast,
