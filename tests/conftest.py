@@ -9,7 +9,7 @@ from apitensor._compat import HAS_KERNELS
 
 jax.config.update("jax_num_cpu_devices", 8)  # before anything asks for a device
 
-from tests.support import KERNEL_PATH, ON_GPU  # noqa: E402
+from tests.support import FORMS, KERNEL_PATH, ON_GPU  # noqa: E402
 
 
 def pytest_configure(config):
@@ -21,31 +21,39 @@ def pytest_configure(config):
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", metavar="CAPABILITY", help="compile for a GPU that is not here, such as 8.0")
+    parser.addoption("--family", action="append", help="of the cases and programs in tests/gpu, run only this family's")
     parser.addoption("--cases", type=int, metavar="N", help="run only the first N cases of each test")
-    parser.addoption(
-        "--portable", action="store_true", help="run the kernels in their form for other cards than Hopper"
-    )
+    parser.addoption("--both-forms", action="store_true", help="also run the kernels in their form for other GPUs")
 
 
-@pytest.fixture(autouse=True, scope="session")
-def _form(request):
-    if not request.config.getoption("portable"):
+def pytest_generate_tests(metafunc):
+    if metafunc.config.getoption("both_forms"):
+        metafunc.parametrize("form", ["own", "portable"], indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def form(request):
+    """With ``--both-forms``, a test runs once more with the kernels that GPUs other than Hopper get."""
+    if getattr(request, "param", "own") == "own":
         yield
         return
     from apitensor.pallas.gpu.devices import pretend
 
-    with pretend((8, 0)):
+    with pretend(FORMS["portable"]):
         yield
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    if most := config.getoption("cases"):
-        cases = collections.defaultdict(list)
-        for item in items:
-            if ON_GPU or not item.get_closest_marker("gpu"):
-                cases[item.function].append(item)
-        items[:] = [item for group in cases.values() for item in group[:most]]
+    most, seen, kept = config.getoption("cases") or len(items), collections.Counter(), []
+    for item in items:
+        form = item.callspec.params.get("form") if hasattr(item, "callspec") else None
+        needs_gpu = bool(item.get_closest_marker("gpu"))
+        seen[item.function, form, needs_gpu] += 1
+        has_turn = seen[item.function, form, needs_gpu] <= most or item.get_closest_marker("every_case")
+        if has_turn and (form != "portable" or item.get_closest_marker("kernels")):
+            kept.append(item)
+    items[:] = kept
 
 
 def pytest_runtest_setup(item):

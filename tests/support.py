@@ -12,6 +12,7 @@ from apitensor._compat import HAS_KERNELS
 
 ON_GPU = jax.default_backend() == "gpu"
 KERNEL_PATH = "pallas" if ON_GPU else "interpret"
+FORMS = {"hopper": (9, 0), "portable": (8, 0)}  # of the kernels, with a capability that gets each
 
 
 def lower_for_cuda(function, *arguments, **jit_options):

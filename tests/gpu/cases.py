@@ -16,6 +16,17 @@ import apitensor as xp
 from apitensor import nn, optim, ragged, slices
 from apitensor.ragged import Ragged
 
+# The other tests of each family's kernels.
+FAMILIES = {
+    "match": ["ragged/test_match*", "ragged/test_topk.py"],
+    "maxsim": ["ragged/test_maxsim.py"],
+    "search": ["ragged/test_search.py"],
+    "segments": ["ragged/test_segments.py", "ragged/test_editing.py"],
+    "slices": ["slices"],
+    "nn": ["nn"],
+    "optim": ["optim"],
+}
+
 
 class Argument(NamedTuple):
     shape: tuple[int, ...]
@@ -39,7 +50,7 @@ def offsets(count, rows):
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    family: str  # the folder of tests that covers the same kernels
+    family: str
     name: str
     function: Callable
     arguments: Sequence[Argument]
@@ -81,7 +92,7 @@ def _match(dtype, width, pairs, precision=None):
     # x's gradient is cuBLAS's, which cannot be compiled without that library.
     function = with_gradients(run, 1, 2)
     return Case(
-        "ragged", f"match-{dtype}-{width}", function, [*arrays, offsets(pairs, 2000), offsets(pairs, 3000)], 0.03
+        "match", f"match-{dtype}-{width}", function, [*arrays, offsets(pairs, 2000), offsets(pairs, 3000)], 0.03
     )
 
 
@@ -90,7 +101,7 @@ def _many_pairs():
         return ragged.match_matrix(Ragged(x, x_offsets), w, Ragged(y, y_offsets), size=400_000).values
 
     arrays = [eighths(*shape, dtype="bfloat16") for shape in [(60_000, 16), (16, 1, 16), (60_000, 16)]]
-    return Case("ragged", "match-many-pairs", run, [*arrays, *[offsets(20_000, 60_000)] * 2])
+    return Case("match", "match-many-pairs", run, [*arrays, *[offsets(20_000, 60_000)] * 2])
 
 
 def _maxsim(dtype, width, precision=None):
@@ -101,7 +112,7 @@ def _maxsim(dtype, width, precision=None):
         return scores, ragged.maxsim(x, paired, paired=True, empty=0, precision=precision)
 
     arrays = eighths(700, width, dtype=dtype), eighths(9000, width, dtype=dtype), offsets(20, 700), offsets(90, 9000)
-    return Case("ragged", f"maxsim-{dtype}-{width}", with_gradients(run, 0, 1), arrays)
+    return Case("maxsim", f"maxsim-{dtype}-{width}", with_gradients(run, 0, 1), arrays)
 
 
 def _search(dtype, stored, width, precision=None):
@@ -119,7 +130,7 @@ def _search(dtype, stored, width, precision=None):
     arrays = eighths(300, width, dtype=dtype), eighths(9000, width, dtype="bfloat16"), offsets(9, 300)
     arrays += offsets(900, 9000), integers(9, 50, below=900)
     # A kernel rounds the queries before they meet codes, so of two rows that all but tie another may win.
-    return Case("ragged", f"search-{dtype}-{stored}", run, arrays, 0.03)
+    return Case("search", f"search-{dtype}-{stored}", run, arrays, 0.03)
 
 
 def _segments(dtype, width, count):
@@ -131,7 +142,7 @@ def _segments(dtype, width, count):
 
     arrays = eighths(20_000, width, dtype=dtype), integers(20_000, 1, below=2, dtype="bool"), offsets(count, 20_000)
     arrays += (integers(count // 2, below=count),)
-    return Case("ragged", f"segments-{dtype}-{width}", with_gradients(run, 0), arrays)
+    return Case("segments", f"segments-{dtype}-{width}", with_gradients(run, 0), arrays)
 
 
 def _slices(dtype):

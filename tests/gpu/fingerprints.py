@@ -13,12 +13,11 @@ from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from tests.gpu.cases import CASES
+from tests.support import FORMS
 
-FORMS = {"hopper": (9, 0), "portable": (8, 0)}
 
-
-def _digest(text):
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+def digest(*texts):
+    return hashlib.sha256(" ".join(sorted(set(texts))).encode()).hexdigest()[:16]
 
 
 def _launches(case, capability):
@@ -39,21 +38,19 @@ def _launches(case, capability):
         context.allow_unregistered_dialects = True
         for module in modules:
             text = ir.Module.parse(module).operation.get_asm(enable_debug_info=False)
-            name = re.search(r"apitensor_(\w+?)_mosaic_gpu", text)[1]
-            yield name, _digest(re.sub(r"apitensor_\w+", "", text))
+            yield re.search(r"apitensor_(\w+?)_mosaic_gpu", text)[1], digest(re.sub(r"apitensor_\w+", "", text))
 
 
-def fingerprints(case):
-    """For each kernel that the case launches, one hash of all those launches."""
-    hashes = collections.defaultdict(set)
+def fingerprints(name):
+    """For each kernel that the case of this name launches, one hash of all those launches."""
+    (case,), hashes = (case for case in CASES if case.name == name), collections.defaultdict(list)
     for capability in FORMS.values():
-        for name, digest in _launches(case, capability):
-            hashes[name].add(digest)
-    return {name: _digest(" ".join(sorted(hashes[name]))) for name in sorted(hashes)}
+        for kernel, launch in _launches(case, capability):
+            hashes[kernel].append(launch)
+    return {kernel: digest(*hashes[kernel]) for kernel in sorted(hashes)}
 
 
 if __name__ == "__main__":
-    for case in CASES:
-        if re.search("".join(sys.argv[1:]), case.name):
-            for kernel, digest in fingerprints(case).items():
-                print(case.name, kernel, digest, flush=True)
+    for name in (case.name for case in CASES if re.search("".join(sys.argv[1:]), case.name)):
+        for kernel, fingerprint in fingerprints(name).items():
+            print(name, kernel, fingerprint, flush=True)

@@ -74,7 +74,9 @@ def _maxsim(x, _, fixed):
 
 KERNELS = {
     "nn": [_gelu, _swiglu],
-    "ragged": [_softmax, _pool, _match, _maxsim],
+    "segments": [_softmax, _pool],
+    "match": [_match],
+    "maxsim": [_maxsim],
     "slices": [_add_windows, _fill_window],
     "optim": [_optimise],
 }
@@ -200,8 +202,8 @@ def _known_faults():
         case("nn", "gelu-shifted-by-a-row", shifted_gelu(_update), (65_537, 1024), (1024,)),
         case("nn", "gelu-written-to-an-array", shifted_gelu(_write), (65_537, 1024), (1024,)),
         case("nn", "sliced-bias", lambda x, vector: _gelu(x, vector, None), (4096, 1024), (2000,)),
-        case("ragged", "softmax-shifted-by-64-rows", shifted_softmax, (400_064, 128)),
-        case("ragged", "sum-of-sliced-rows", lambda x: Ragged(x[1:], _cuts(9000, 900)).sum(), (9001, 300)),
+        case("segments", "softmax-shifted-by-64-rows", shifted_softmax, (400_064, 128)),
+        case("segments", "sum-of-sliced-rows", lambda x: Ragged(x[1:], _cuts(9000, 900)).sum(), (9001, 300)),
         case("optim", "sliced-gradient", sliced_gradient, (2**20,), (2**20 + 7,)),
     ]
 

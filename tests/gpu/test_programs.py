@@ -6,28 +6,30 @@ import jax
 import numpy as np
 import pytest
 
-from tests.gpu.cases import CASES
+from tests.gpu.cases import CASES, FAMILIES
 from tests.gpu.compiling import compile_for
 from tests.gpu.programs import PROGRAMS
 from tests.support import ON_GPU, assert_close
 
-pytestmark = pytest.mark.kernels
+pytestmark = [pytest.mark.kernels, pytest.mark.every_case]
 
 LAUNCH = 'custom_call_target="mosaic_gpu_v2"'
 
 
 def each(cases):
-    return pytest.mark.parametrize("case", cases, ids=lambda case: f"{case.family}:{case.name}")
+    return pytest.mark.parametrize("case", cases, ids=lambda case: case.name)
 
 
 @pytest.fixture
-def compiled(request):
+def compiled(request, case):
     """Compiles to machine code, which shows bad PTX and too much shared memory."""
     capability = request.config.getoption("gpu")
     if not (capability or ON_GPU):
         pytest.skip("needs a GPU, or --gpu")
+    if case.family not in (request.config.getoption("family") or FAMILIES):
+        pytest.skip("of another family")
 
-    def run(case, implementation, **options):
+    def run(implementation, **options):
         program = jax.jit(case.function, **options)
         with case.on(implementation):
             if capability:
@@ -51,20 +53,20 @@ def results_of(program, case):
 
 @each(CASES)
 def test_a_case_compiles_and_on_a_gpu_equals_xla(compiled, case):
-    program = compiled(case, "pallas")
+    program = compiled("pallas")
     assert LAUNCH in program.as_text()
     assert not fused_launches(program)
     if ON_GPU:
-        for actual, expected in zip(results_of(program, case), results_of(compiled(case, "xla"), case), strict=True):
+        for actual, expected in zip(results_of(program, case), results_of(compiled("xla"), case), strict=True):
             assert np.linalg.norm(actual - expected) <= case.tolerance * np.linalg.norm(expected)
 
 
 @each(PROGRAMS)
 def test_a_program_has_no_fused_launch_and_on_a_gpu_equals_xla(compiled, case):
     donated = (0,) * (jax.tree.leaves(jax.eval_shape(case.function, *case.shapes))[0].shape == case.shapes[0].shape)
-    program = compiled(case, "auto", donate_argnums=donated)
+    program = compiled("auto", donate_argnums=donated)
     assert LAUNCH in program.as_text()
     assert not fused_launches(program)
     if ON_GPU:
-        for actual, expected in zip(results_of(program, case), results_of(compiled(case, "xla"), case), strict=True):
+        for actual, expected in zip(results_of(program, case), results_of(compiled("xla"), case), strict=True):
             assert_close(actual, expected, case.tolerance)

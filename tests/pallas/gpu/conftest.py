@@ -7,8 +7,12 @@ from tests.support import KERNEL_PATH
 collect_ignore_glob = [] if HAS_KERNELS else ["test_*.py"]
 
 
-@pytest.fixture(autouse=True, params=sorted({"interpret", KERNEL_PATH}))
-def twin(request):
-    """On a GPU each test runs both the PTX and its twin."""
-    with xp.implementation(request.param):
-        yield request.param
+@pytest.fixture(autouse=True)
+def kernel_path():
+    with xp.implementation(KERNEL_PATH):
+        yield
+
+
+def pytest_itemcollected(item):
+    """These tests are quick, and they alone look at each instruction by itself."""
+    item.add_marker("every_case")

@@ -12,17 +12,11 @@ import apitensor as xp
 from apitensor._compat import INTERPRETS_PLAIN_PALLAS
 from apitensor.pallas.gpu.grid import InPlace
 from apitensor.pallas.gpu.launch import WARPGROUP, launch
-from tests.support import kernels_in, lower_for_cuda
+from tests.support import ON_GPU, kernels_in, lower_for_cuda
 
 pytestmark = pytest.mark.kernels
 
 X = np.arange(2 * 3 * 256, dtype=np.float32).reshape(2, 3, 256)
-
-
-@pytest.fixture
-def runs(twin):
-    if twin == "interpret" and not INTERPRETS_PLAIN_PALLAS:
-        pytest.skip("this JAX cannot interpret plain Pallas")
 
 
 def add_in_place(total, x, *, waits=True):
@@ -49,7 +43,8 @@ def add_in_place(total, x, *, waits=True):
 NESTED = jax.vmap(jax.vmap(add_in_place, (0, None)), (None, 0))
 
 
-def test_warpgroups_work_together_under_a_nest_of_vmaps(runs):
+@pytest.mark.skipif(not (ON_GPU or INTERPRETS_PLAIN_PALLAS), reason="this JAX cannot interpret plain Pallas")
+def test_warpgroups_work_together_under_a_nest_of_vmaps():
     np.testing.assert_array_equal(jax.jit(NESTED)(X[0], X[:, 0]), X[0] + X[:, :1])
 
 
