@@ -10,8 +10,8 @@ import numpy as np
 from jax import lax
 
 from apitensor._array.arguments import as_int
+from apitensor._descriptions.search import PADDING
 from apitensor._primitive.report import report_unless
-from apitensor.pallas.ragged.search import PADDING
 from apitensor.ragged._offsets import (
     Integers,
     as_capacity,

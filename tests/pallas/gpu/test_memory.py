@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import apitensor as xp
 from apitensor.pallas.gpu.epilogue import Epilogue
 from apitensor.pallas.gpu.grid import InPlace
 from apitensor.pallas.gpu.pipeline import Pipeline
@@ -41,14 +42,11 @@ def test_masked_lanes_load_zero_and_store_nothing(dtype, length):
 
 
 @pytest.mark.parametrize(("position", "length"), [(8, 1), (-1, 1), (2, 4)])
-def test_the_interpreter_refuses_a_stray_access(twin, position, length):
-    if twin != "interpret":
-        pytest.skip("a card does not check")
-
+def test_the_interpreter_refuses_a_stray_access(position, length):
     def kernel(block, x, out):
         out.store(0, value=x.load(thread_index() * 0 + position, length=length)[0, 0, 0])
 
-    with pytest.raises(Exception, match="outside an array, or a vector that is not aligned"):
+    with xp.implementation("interpret"), pytest.raises(Exception, match="outside an array, or a vector that is not"):
         np.asarray(jax.jit(lambda x: launch("test", kernel, [x], x, blocks=1))(np.ones(8, np.float32)))
 
 
