@@ -89,7 +89,7 @@ def store(
     """Replace the base of `target` by ``formula(target, *operands, **options)``, where each is a `View`."""
     base = target.base if isinstance(target, View) else ownership.base_of(target)
     operands = list(map(_simplest, (target, *operands)))
-    if eager := ownership.check_writable(base):
+    if eager := ownership.check_writable(target):
         layout, packed = pack_eagerly(operands)
         if len(packed) <= len(operands) and any(_clashes(x, operands[0]) for x in operands[1:]):
             layout, packed = pack_eagerly([read_now(view_of(x)) if _clashes(x, operands[0]) else x for x in operands])
@@ -121,7 +121,7 @@ def _is_concrete(view: View) -> bool:
 
 def _for_transformation(view: View) -> View:
     """A traced program keeps its concrete operands, and should keep only the part that it needs."""
-    is_part = isinstance(view.base, Handle) and view.size != view.base.size
+    is_part = isinstance(view.base, Handle) and view.size < view.base.size
     return View(read_now(view)) if is_part and _is_concrete(view) else view
 
 
@@ -130,10 +130,10 @@ def _view(x: jax.Array) -> jax.Array:
 
 
 def read_now(view: View) -> jax.Array:
-    """The elements of a view in an array of their own, which is concrete wherever the view is."""
+    """The elements of a view in an array of their own, which but for a broadcast is concrete wherever the view is."""
     if is_eager():
         return _compute_eagerly(_view, [view], {}, False)
-    if _is_concrete(view):
+    if _is_concrete(view) and view.size <= view.base.size:  # A broadcast would become a large constant.
         return _read_outside(view)
     value = export(view.base)
     if value.dtype in WIDE and not jax.enable_x64.value:

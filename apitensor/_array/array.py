@@ -20,7 +20,7 @@ from apitensor._array.host_memory import LENT
 from apitensor._array.intake import is_tracer
 from apitensor._array.missing_names import missing_from_array
 from apitensor._array.operators import Operators, namespace, view_property
-from apitensor._array.ownership import Handle, glimpse, guard, inspecting
+from apitensor._array.ownership import Handle, glimpse, guard, inspecting, is_scalar
 from apitensor._array.staging import present_trace
 from apitensor._array.windows import View, permutation
 
@@ -50,6 +50,7 @@ class Array(Handle, Operators):
                 f"Array: value is of type {type(value).__name__}; it must be a jax.Array, or use xp.asarray"
             )
         self._value, self._view, self._custody, self._trace = value, None, None, present_trace()
+        self._is_result = False
         guard(self)
 
     if not TYPE_CHECKING:  # A type checker would then let any name pass.
@@ -59,7 +60,8 @@ class Array(Handle, Operators):
         """The selected elements, by NumPy's rules: a view, unless `key` holds arrays or names one element."""
         selection = keys.parse(keys.as_entries(key), self.shape)
         view = taken(self, selection.layer)
-        return wrap(items.read(view, selection)) if selection.is_element or selection.picking else wrap_view(view)
+        is_copy = selection.is_element or selection.picking
+        return wrap_result(items.read(view, selection)) if is_copy else wrap_view(view)
 
     def __setitem__(self, key: Any, value: Any, /) -> None:
         """Write `value`, broadcast, into the selected elements."""
@@ -87,14 +89,15 @@ class Array(Handle, Operators):
         return wrap_view(taken(self, permutation(shape, (1, 0))))
 
     def to_device(self, device: Device, /, *, stream: int | Any | None = None) -> Array:
-        """The same elements on `device`."""
+        """The same elements on `device`: this array itself, if it is there already."""
         check_device("to_device", device)
         check_choice("to_device", "stream", stream, (None,))
-        return wrap(put("to_device", export(self), device))
+        return self if self.device == device else wrap(put("to_device", export(self), device))
 
     def copy(self) -> Array:
         """The same elements in a buffer of their own."""
-        return wrap(put("copy", export(self), copy=True) if self._view is None else read_now(self._view))
+        value = put("copy", export(self), copy=True) if self._view is None else read_now(self._view)
+        return wrap_result(value) if is_scalar(self) else wrap(value)
 
     def block_until_ready(self) -> Array:
         """Wait until the elements have been computed, and return this array."""
@@ -182,7 +185,7 @@ class Array(Handle, Operators):
         return inspecting(self, _dlpack_device)
 
     def __copy__(self) -> Array:
-        return wrap(export(self))
+        return self.copy()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Array:
         return self.copy()
@@ -197,15 +200,29 @@ def _dlpack_device(value: Any) -> tuple[Enum, int]:
     return value.__dlpack_device__()
 
 
-def wrap(value: Any) -> Array:
-    """A new handle on `value`, unchecked."""
+def wrap_result(value: Any) -> Array:
+    """A new handle on a computed `value`, unchecked. With no axes, it acts as one of NumPy's scalars."""
     array = _new(Array)
-    array._value = value
+    array._value, array._is_result = value, True
     array._view = array._custody = None
     array._trace = present_trace()
     if LENT:
         guard(array)
     return array
+
+
+def wrap(value: Any) -> Array:
+    """`wrap_result` for a value that was created or converted, which is an array even if it has no axes."""
+    array = wrap_result(value)
+    array._is_result = False
+    return array
+
+
+def never_scalar(result: Any) -> Any:
+    """The new `result` of a function for which NumPy gives an array even if it has no axes."""
+    if type(result) is Array:
+        result._is_result = False
+    return result
 
 
 def is_window(x: Any) -> bool:

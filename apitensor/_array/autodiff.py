@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from apitensor._array.array import Array, wrap
+from apitensor._array.array import Array, wrap, wrap_result
 from apitensor._array.boundary import unwrap
 
 
@@ -57,7 +57,7 @@ def value_and_grad(
 
         differentiated = jax.value_and_grad(unwrapped, argnums, True, holomorphic, allow_int)
         (value, aux), gradient = differentiated(*args)
-        value = wrap(value) if gave_array else value
+        value = wrap_result(value) if gave_array else value
         return ((value, aux) if has_aux else value), gradient
 
     return evaluate

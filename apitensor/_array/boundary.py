@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from apitensor._array.access import export, read_now
-from apitensor._array.array import Array, wrap, wrap_view
+from apitensor._array.array import Array, wrap_result, wrap_view
 from apitensor._array.windows import View
 
 ArrayLike: TypeAlias = Array | jax.Array | np.ndarray
@@ -27,7 +27,7 @@ def wrap_like(result: Any, *arguments: Any) -> Any:
     """`result` as an `Array` if any of `arguments` is one, else as it is."""
     for argument in arguments:
         if isinstance(argument, Array):
-            return wrap(result)
+            return wrap_result(result)
     return result
 
 

@@ -17,7 +17,7 @@ from jax import lax
 
 from apitensor._array import indexing, keys
 from apitensor._array.access import compute, store, view_of
-from apitensor._array.array import Array, wrap, wrap_view
+from apitensor._array.array import Array, wrap_result, wrap_view
 from apitensor._array.dtypes import check_same_kind, int32
 from apitensor._array.execution import Formula, name_of
 from apitensor._array.ownership import glimpse, is_eager
@@ -122,8 +122,8 @@ def _on_any_size(formula: Formula, in_place: bool) -> Formula:
 def elementwise(formula: Formula, operands: Sequence[Any]) -> Array:
     """`formula` of arrays and views, which it takes element by element."""
     if not (is_rare_size(formula, operands) and (found := addresses(operands))):
-        return wrap(compute(formula, operands, {}))
-    flat = wrap(compute(_on_any_size(formula, False), (*found.bases, found.table), {"room": found.room}))
+        return wrap_result(compute(formula, operands, {}))
+    flat = wrap_result(compute(_on_any_size(formula, False), (*found.bases, found.table), {"room": found.room}))
     used = keys.parse([slice(math.prod(found.shape))], flat.shape).layer
     return wrap_view(reshaped(narrowed(View(flat), used), found.shape))
 

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from apitensor._array.access import check_alive, compute
-from apitensor._array.array import Array, wrap
+from apitensor._array.array import Array, wrap_result
 from apitensor._array.boundary import ArrayLike
 from apitensor._array.changing_sizes import elementwise
 from apitensor._array.dtypes import NARROW, SCALAR_RANKS, WIDE, DType, Scalar, common_dtype, rank_of, scalar_as
@@ -38,7 +38,7 @@ def apply(formula: Formula, /, *operands: Any, **options: Any) -> Any:
             result = compiled(formula, **options)(value)
         else:
             result = compute(formula, operands, options)
-        return tuple(map(wrap, result)) if isinstance(result, tuple) else wrap(result)
+        return tuple(map(wrap_result, result)) if isinstance(result, tuple) else wrap_result(result)
     values, wrapped = [], False
     for operand in operands:
         if type(operand) is Array:
@@ -58,14 +58,14 @@ def apply(formula: Formula, /, *operands: Any, **options: Any) -> Any:
         result = compiled(formula, **options)(*values)
     if not wrapped:
         return result
-    return tuple(map(wrap, result)) if isinstance(result, tuple) else wrap(result)
+    return tuple(map(wrap_result, result)) if isinstance(result, tuple) else wrap_result(result)
 
 
 def _apply_with_care(formula: Formula, operands: Sequence[Any], options: dict[str, Any]) -> Any:
     result = compute(formula, [x if type(x) is Array else peek_array(name_of(formula), x) for x in operands], options)
     if Array not in map(type, operands):
         return result
-    return tuple(map(wrap, result)) if isinstance(result, tuple) else wrap(result)
+    return tuple(map(wrap_result, result)) if isinstance(result, tuple) else wrap_result(result)
 
 
 def already_promoted(function: str, operands: Sequence[Any]) -> Sequence[Any] | None:
@@ -123,7 +123,7 @@ def unary(formula: Formula, x: Any) -> Any:
         if value is None:
             return elementwise(formula, (x,))
         if value.dtype not in WIDE or _x64.value:
-            return wrap(compiled(formula)(value))
+            return wrap_result(compiled(formula)(value))
     return apply(formula, x)
 
 
@@ -132,7 +132,7 @@ def with_constants(program: Formula, x: Any, *constants: Any) -> Any:
     if type(x) is Array and not LENT:
         value = x._value
         if value is not None and (value.dtype not in WIDE or _x64.value):
-            return wrap(program(value, *constants))
+            return wrap_result(program(value, *constants))
     return apply(program, x, *constants)
 
 
@@ -164,15 +164,15 @@ def binary(
             if other.dtype is dtype:
                 return _of_views(formula, (x, other), dtype, careful)
         elif second.dtype is dtype:
-            return wrap(compiled(formula)(value, second))
+            return wrap_result(compiled(formula)(value, second))
         elif not (value.weak_type or second.weak_type) and (
             program := _mixed(formula, dtype, second.dtype, _x64.value)
         ):
-            return wrap(program(value, second))
+            return wrap_result(program(value, second))
     elif type(other) in SCALAR_RANKS and SCALAR_RANKS[type(other)] <= rank_of(dtype):
         number = scalar_as(name_of(formula), other, dtype)[()]
         if direct:
-            return wrap(compiled(formula)(value, number) if x is x1 else compiled(formula)(number, value))
+            return wrap_result(compiled(formula)(value, number) if x is x1 else compiled(formula)(number, value))
         return _of_views(formula, (x, number) if x is x1 else (number, x), dtype, careful)
     return _binary_of_any(formula, x1, x2, otherwise)
 
@@ -181,7 +181,7 @@ def _of_views(formula: Formula, operands: Sequence[Any], dtype: DType, careful: 
     """A transpose or a reshape of a shared buffer needs no lock and no starts, so it goes straight to its program."""
     if (dtype not in WIDE or _x64.value) and (packed := pack_whole(operands)) and is_eager():
         try:
-            return wrap(compiled(on_operands(formula, packed[0], False))(*packed[1]))
+            return wrap_result(compiled(on_operands(formula, packed[0], False))(*packed[1]))
         except (RuntimeError, ValueError):
             check_alive(operands)
             raise

@@ -15,7 +15,7 @@ from jax import lax
 from apitensor._array.dtypes import DType, missing_value
 from apitensor._array.execution import strong
 from apitensor._array.positions import position_dtype, saturated
-from apitensor._array.windows import Cut, Layer, View, frame, layers_of
+from apitensor._array.windows import COMPLEX_PARTS, Cut, Layer, View, frame, layers_of
 from apitensor._compat import CPU_OVERWRITES_SOURCES
 
 # A layer is read and written back whole if it has at most this many times the elements that are written through it.
@@ -63,7 +63,9 @@ def read(view: View, picking: Picking | None = None, points: Sequence[jax.Array]
     for layer in layers[:-1]:
         x = _read_layer(x, layer, _NO_PICKING, ())
     x = _read_layer(x, layers_of(view)[-1], picking or _NO_PICKING, points)
-    return strong(getattr(x, part) if part else x)
+    if part:
+        x = getattr(x, part) if part in COMPLEX_PARTS else lax.bitcast_convert_type(x, view.dtype)
+    return strong(x)
 
 
 def write(view: View, value: jax.Array, picking: Picking | None = None, points: Sequence[jax.Array] = ()) -> jax.Array:
@@ -73,9 +75,11 @@ def write(view: View, value: jax.Array, picking: Picking | None = None, points: 
         return x
     value = value.astype(view.dtype)
     value = jnp.broadcast_to(value.reshape(value.shape[max(value.ndim - len(shape), 0) :]), shape)
-    if part:
+    if part in COMPLEX_PARTS:
         old = read(View(x, layers), picking, points)
         value = lax.complex(value, old.imag) if part == "real" else lax.complex(old.real, value)
+    elif part:
+        value = lax.bitcast_convert_type(value, x.dtype)
     return _write_layers(x, layers_of(view), value, picking or _NO_PICKING, points)
 
 
@@ -129,7 +133,8 @@ def _read_layer(x: jax.Array, layer: Layer, picking: Picking, points: Sequence[j
     x = lax.squeeze(_turned(x, cuts), [axis for axis, cut in enumerate(cuts) if cut.axis is None])
     axes = [cut.axis for cut in cuts if cut.axis is not None]
     x = lax.transpose(x, np.argsort(axes).tolist())
-    return lax.expand_dims(x, [axis for axis in range(len(shape)) if axis not in axes])
+    x = lax.expand_dims(x, [axis for axis in range(len(shape)) if axis not in axes])
+    return jnp.broadcast_to(x, shape) if layer.frame.is_broadcast else x
 
 
 def _write_layer(
@@ -174,7 +179,8 @@ def _turned(box: jax.Array, cuts: Sequence[Cut]) -> jax.Array:
 def _with_cuts_for_all_axes(layer: Layer) -> Layer:
     """The same elements, with an axis of size 1 added to the source for each axis that the layer inserts."""
     source, cuts, shape = layer.frame.source, layer.frame.cuts, layer.frame.shape
-    new = [Cut(1, 1, axis) for axis in range(len(shape)) if all(cut.axis != axis for cut in cuts)]
+    inserted = [axis for axis in range(len(shape)) if all(cut.axis != axis for cut in cuts)]
+    new = [Cut(shape[axis], 1 if shape[axis] == 1 else 0, axis) for axis in inserted]  # A step of 0 broadcasts.
     return Layer(frame(source + (1,) * len(new), (*cuts, *new), shape), layer.starts + (0,) * len(new))
 
 

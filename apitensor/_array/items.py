@@ -65,6 +65,6 @@ def assign(x: Handle, key: Any, value: Any) -> None:
             raise keys.traced_mask_error()
         store(_setitem, target, (value, *points), {"picking": picking}, any_sharding=True)
     elif isinstance(value, Handle) and value._view is not None and are_same(value._view, target):
-        check_writable(target.base)  # Python ends `x[key] += y` this way, when the work is done.
+        check_writable(target)  # Python ends `x[key] += y` this way, when the work is done.
     else:
         store(_setitem, target, (value,), {}, any_sharding=True)

@@ -35,12 +35,9 @@ def _reflected(name: str) -> Callable[[Any, Any], Any]:
 
 def _in_place(name: str) -> Callable[[Any, Any], Any]:
     def method(self: Any, other: Any, /) -> Any:
-        if not isinstance(other, _OPERANDS):
-            return NotImplemented
-        namespace._in_place(name, self, other)
-        return self
+        return namespace._in_place(name, self, other) if isinstance(other, _OPERANDS) else NotImplemented
 
-    method.__doc__ = f"Store ``{name}(self, other)`` in this array, whose shape and dtype stay as they are."
+    method.__doc__ = f"Store ``{name}(self, other)`` here, in the same shape and dtype. A scalar gives a new array."
     return method
 
 
@@ -140,7 +137,7 @@ class Operators:
         return namespace.squeeze(self, ones if axis is None else axis)
 
     def view(self, dtype: DTypeLike | None = None) -> Self:
-        """A view of all of the array, or for another dtype, a read-only copy of its bits as that."""
+        """A view of the bits as `dtype`. From or to a complex, boolean or other size of dtype, a read-only copy."""
         return namespace._reinterpret(self, dtype)
 
     def __contains__(self, value: object, /) -> bool:

@@ -8,7 +8,7 @@ only under its array's lock, and an export makes it shared. A view has no buffer
 import math
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from jax.core import Tracer
@@ -28,24 +28,24 @@ _making_custody = threading.Lock()
 class Custody:
     """What an array needs once it has been written to, or if its buffer needs care."""
 
-    __slots__ = ("dtype", "lock", "refusal", "shape", "value", "version")
+    __slots__ = ("dtype", "lock", "shape", "value", "version")
 
     def __init__(self, value: Any) -> None:
         self.lock = threading.RLock()
         self.value = value  # always the present one
         self.shape, self.dtype = value.shape, value.dtype
         self.version = 0
-        self.refusal: str | None = None  # why it cannot be written to
 
 
 class Handle:
     """The state of an `Array`."""
 
-    __slots__ = ("_custody", "_exported", "_trace", "_value", "_view")
+    __slots__ = ("_custody", "_exported", "_is_result", "_trace", "_value", "_view")
 
     _value: Any  # a shared `jax.Array`, or whatever `jax.tree.map` put here; None if it is owned, lent or a view
     _view: View | None
     _custody: Custody | None
+    _is_result: bool  # of a base: it was computed, not created or converted. See `is_scalar`.
     _trace: Any  # the transformation that it was made in
     _exported: tuple[int, jax.Array] | None  # of a view: its last export, and its base's version then
 
@@ -72,9 +72,6 @@ class Handle:
         return math.prod(self.shape)
 
 
-AnyHandle = TypeVar("AnyHandle", bound=Handle)
-
-
 def is_eager() -> bool:
     """Whether a call runs its compiled program at once. Only then is it sure to keep no hold on its operands."""
     return present_trace() == OUTSIDE and not jax.config.jax_disable_jit  # type: ignore[attr-defined]
@@ -82,6 +79,11 @@ def is_eager() -> bool:
 
 def base_of(x: Handle) -> Handle:
     return x if x._view is None else x._view.base
+
+
+def is_scalar(x: Handle) -> bool:
+    """Whether NumPy would have a scalar here and no 0-d array, so that `x += 1` must leave other names for it alone."""
+    return not x.shape and (base := base_of(x))._is_result and not base.shape
 
 
 def glimpse(x: Any) -> Any:
@@ -132,12 +134,6 @@ def inspecting(x: Any, action: Callable[[Any], Any]) -> Any:
         return action(value)
     with base._custody.lock:
         return action(base._custody.value)
-
-
-def read_only(base: AnyHandle, reason: str) -> AnyHandle:
-    """`base`, a copy that NumPy users may take for a view, with its writes refused."""
-    _custody_of(base).refusal = reason
-    return base
 
 
 def holding(bases: Iterable[Handle], action: Callable[..., Any], *arguments: Any) -> Any:
@@ -210,14 +206,18 @@ def replace_if_unchanged(base: Handle, old: jax.Array, new: Handle) -> bool:
     """Give `base` the value of `new`, which was just made from `old`, unless that needs more thought."""
     custody = base._custody or _custody_of(base)
     with custody.lock:
-        if unchanged := base._value is old and base._trace == new._trace and custody.refusal is None:
+        if unchanged := base._value is old and base._trace == new._trace:
             custody.value = base._value = new._value
             custody.version += 1
     return unchanged
 
 
-def check_writable(base: Handle) -> bool:
-    """Raise if a write would leave the transformation that makes it, or reach nothing. Tell if it would be eager."""
+def check_writable(target: Handle | View) -> bool:
+    """Raise if `target` is read-only, or a write would leave the transformation that makes it. Tell if it is eager."""
+    view = target if isinstance(target, View) else target._view
+    if view is not None and view.refusal:
+        raise ValueError(f"this array is read-only, since {view.refusal}")
+    base: Any = target if view is None else view.base
     state = present_trace()
     outside = state == OUTSIDE
     if base._trace != state and (not outside or isinstance(glimpse(base), Tracer)):
@@ -226,6 +226,4 @@ def check_writable(base: Handle) -> bool:
             "an argument that jax.grad does not differentiate; pass the Array in and return it, use xp.grad, "
             "or write into a copy made inside"
         )
-    if base._custody is not None and base._custody.refusal:
-        raise ValueError(f"this array is read-only, since {base._custody.refusal}; write into its copy() instead")
     return outside and not jax.config.jax_disable_jit  # type: ignore[attr-defined]

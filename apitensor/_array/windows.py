@@ -1,7 +1,8 @@
 """Which elements of its base a view holds. Nothing here touches data.
 
 A layer reshapes an array and then takes a start, a size and a step on each axis, in any order of axes. Indexing and
-transposing change a view's last layer; a reshape adds one, as does a traced start that needs bounds of its own.
+transposing change a view's last layer; a reshape adds one, as does a traced start that needs bounds of its own. An axis
+of the layer that comes from no axis of the array repeats the same elements, which is how a broadcast is a view.
 """
 
 import functools
@@ -17,7 +18,9 @@ _CACHED_FRAMES = 4096
 
 # A start is "checked" to be in range, or is traced: that of a "span", or an "index", which may count from the end.
 Origin = Literal["checked", "span", "index"]
-Part = Literal["real", "imag"]
+# What a view takes of each element: "real" or "imag", or the name of a real dtype of the same size, for its bits.
+Part = str
+COMPLEX_PARTS = ("real", "imag")
 
 
 class Cut(NamedTuple):
@@ -45,11 +48,12 @@ class Cut(NamedTuple):
 class Frame:
     """What a program is compiled for: a layer without its starts. `frame` makes them, so that equal ones are one."""
 
-    __slots__ = ("cuts", "kind", "longest", "may_leave", "open_axes", "shape", "source")
+    __slots__ = ("cuts", "is_broadcast", "kind", "longest", "may_leave", "open_axes", "shape", "source")
 
     def __init__(self, source: tuple[int, ...], cuts: tuple[tuple[Any, ...], ...], shape: tuple[int, ...]) -> None:
         self.source, self.cuts = source, tuple(Cut(*cut) for cut in cuts)
-        self.shape = shape  # An axis that no cut becomes has size 1, unless all is empty.
+        self.shape = shape
+        self.is_broadcast = math.prod(shape) > math.prod(cut.size for cut in self.cuts)
         self.kind = (source, *[cut.axis for cut in self.cuts])  # all but the sizes
         self.may_leave = any(cut.origin != "checked" for cut in self.cuts)
         pairs = enumerate(zip(self.cuts, source, strict=True))
@@ -66,15 +70,22 @@ class Layer(NamedTuple):
     starts: tuple[Any, ...]  # one for each cut
 
 
+def _dtype_of_part(dtype: DType, part: Part) -> DType:
+    return np.finfo(dtype).dtype if part in COMPLEX_PARTS else np.dtype(part)
+
+
 class View:
     """Elements of `base`: an `Array` that is no view itself, or a JAX or NumPy array."""
 
-    __slots__ = ("base", "dtype", "layers", "part", "shape")
+    __slots__ = ("base", "dtype", "layers", "part", "refusal", "shape")
 
-    def __init__(self, base: Any, layers: tuple[Layer, ...] = (), part: Part | None = None) -> None:
-        self.base, self.layers, self.part = base, layers, part  # a part of complex numbers
+    def __init__(
+        self, base: Any, layers: tuple[Layer, ...] = (), part: Part | None = None, refusal: str | None = None
+    ) -> None:
+        self.base, self.layers, self.part = base, layers, part
+        self.refusal = refusal  # why it is read-only, and what to do instead
         self.shape: tuple[int, ...] = layers[-1].frame.shape if layers else base.shape
-        self.dtype: DType = np.finfo(base.dtype).dtype if part else base.dtype
+        self.dtype: DType = base.dtype if part is None else _dtype_of_part(base.dtype, part)
 
     @property
     def size(self) -> int:
@@ -100,6 +111,14 @@ def reversal(source: tuple[int, ...], axes: tuple[int, ...]) -> Layer:
     return Layer(frame(source, cuts, source), tuple(0 if cut.step == 1 else cut.size - 1 for cut in cuts))
 
 
+@functools.lru_cache(maxsize=_CACHED_FRAMES)
+def broadcasting(source: tuple[int, ...], shape: tuple[int, ...]) -> Layer:
+    """All of an array, repeated to fill ``shape``, which it must broadcast to."""
+    axes = enumerate(source, len(shape) - len(source))
+    cuts = tuple(Cut(side, 1, axis) if side == shape[axis] else Cut() for axis, side in axes)
+    return Layer(frame(source, cuts, shape), (0,) * len(source))
+
+
 def diagonal(view: View, offset: int) -> View:
     """The diagonal of each matrix: every so many elements of its rows, end to end."""
     *outer, rows, columns = view.shape
@@ -115,8 +134,13 @@ def whole(shape: tuple[int, ...]) -> Layer:
     return permutation(shape, tuple(range(len(shape))))
 
 
-def part_of(view: View, part: Part) -> View:
-    return View(view.base, view.layers, part)
+def part_of(view: View, part: Part | None) -> View:
+    return View(view.base, view.layers, part, view.refusal)
+
+
+def read_only(view: View, reason: str, remedy: str = "write into its copy() instead") -> View:
+    """The same elements, with writes refused through this view and through every view of it."""
+    return View(view.base, layers_of(view), view.part, f"{reason}; {remedy}")
 
 
 def layers_of(view: View) -> tuple[Layer, ...]:
@@ -128,8 +152,8 @@ def narrowed(view: View, inner: Layer) -> View:
     """What `inner` takes from the elements of `view`."""
     base, layers, part = view.base, view.layers, view.part
     if layers and layers[-1].frame.shape == inner.frame.source and (both := _composed(layers[-1], inner)):
-        return View(base, (*layers[:-1], both), part)
-    return View(base, (*layers, inner), part)
+        return View(base, (*layers[:-1], both), part, view.refusal)
+    return View(base, (*layers, inner), part, view.refusal)
 
 
 def _composed(outer: Layer, inner: Layer) -> Layer | None:
@@ -156,6 +180,8 @@ def _composed(outer: Layer, inner: Layer) -> Layer | None:
 
 def _is_reshape(last: Frame) -> bool:
     """Whether a layer keeps every element, in order."""
+    if last.is_broadcast:
+        return False
     axes = [cut.axis for cut in last.cuts if cut.size != 1]
     return all(map(Cut.is_whole, last.cuts, last.source)) and axes == sorted(axes)  # type: ignore[type-var]
 
@@ -174,7 +200,7 @@ def reshaped(view: View, shape: tuple[int, ...]) -> View:
     """The elements of `view`, row by row, in `shape`."""
     inner = _reshaping(view.shape, shape)
     if view.layers and inner.frame.source != view.shape and _is_reshape(view.layers[-1].frame):
-        return View(view.base, (*view.layers[:-1], inner), view.part)
+        return View(view.base, (*view.layers[:-1], inner), view.part, view.refusal)
     return narrowed(view, inner)
 
 
@@ -226,9 +252,10 @@ def needs_copy(view: View, shape: tuple[int, ...]) -> bool:
 def is_contiguous(view: View) -> bool:
     """Whether NumPy would find the view's elements in order, with no gaps."""
     if not view.layers or view.size <= 1:
-        return view.part is None or view.size <= 1
-    place = address(view.layers)
-    return view.part is None and place is not None and _restrided(view.shape, place[1], [view.size]) == [1]
+        return view.part not in COMPLEX_PARTS or view.size <= 1
+    if view.part in COMPLEX_PARTS or (place := address(view.layers)) is None:
+        return False
+    return _restrided(view.shape, place[1], [view.size]) == [1]
 
 
 def simplified(view: View) -> View:

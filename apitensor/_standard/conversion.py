@@ -8,7 +8,7 @@ import numpy as np
 from jax.core import Tracer
 
 from apitensor._array import dtypes
-from apitensor._array.array import Array, wrap
+from apitensor._array.array import Array, never_scalar, wrap
 from apitensor._array.boundary import unwrap
 from apitensor._array.devices import Device, check_device, default_device
 from apitensor._array.dispatch import apply
@@ -16,7 +16,7 @@ from apitensor._array.dtypes import INTEGER, SCALAR_RANKS, DType, DTypeLike, as_
 from apitensor._array.execution import put, strong
 from apitensor._array.host_memory import mark_lent, snapshot
 from apitensor._array.intake import is_on, is_tracer, peek
-from apitensor._array.ownership import glimpse
+from apitensor._array.ownership import glimpse, is_scalar
 from apitensor._standard.data_types import check_keeps_imaginary, convert
 from apitensor._standard.manipulation import joined
 
@@ -112,11 +112,11 @@ def from_jax(function: str, obj: Any, dtype: DType | None, device: Device, copy:
         raise needs_copy(function, f"the data is on {obj.device} and device is {device}")
     weak = getattr(value, "weak_type", False)
     if isinstance(obj, Array) and not (converts or moves or copy or weak):
-        return obj
+        return wrap(unwrap(obj)) if copy is None and is_scalar(obj) else obj
     if dtype is not None and converts:
         value, copy = unwrap(convert(obj, dtype)), False
     elif copy and isinstance(obj, Array) and not (weak or moves):
-        return obj.copy()
+        return never_scalar(obj.copy())
     else:
         value = _strong_alias(unwrap(obj)) if weak else unwrap(obj)
     return wrap(put(function, value, device, copy=bool(copy)) if moves or copy else value)
@@ -135,8 +135,8 @@ def asarray(
 ) -> Array:
     """An `Array` from an array, a Python number, nested sequences or a buffer.
 
-    An `Array` that needs no change is returned itself, and a JAX array is not copied. Host data is copied, unless
-    ``copy=False``. Data that has a 64-bit dtype keeps it, whatever JAX's x64 flag says.
+    An `Array` that needs no change is returned itself, but a scalar becomes a new 0-d array, as in NumPy. A JAX array
+    is not copied. Host data is, unless ``copy=False``. Data that has a 64-bit dtype keeps it, whatever JAX's x64 flag.
 
     >>> asarray([[1, 2], [3, 4]], dtype="int8").shape
     (2, 2)

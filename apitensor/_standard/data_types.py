@@ -8,15 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from apitensor._array import dtypes
+from apitensor._array.access import view_of
 from apitensor._array.arguments import check_choice
-from apitensor._array.array import Array
+from apitensor._array.array import Array, never_scalar, wrap_view
 from apitensor._array.boundary import ArrayLike, unwrap, wrap_like
 from apitensor._array.devices import Device, check_device
 from apitensor._array.dispatch import Operand, apply
 from apitensor._array.dtypes import COMPLEX, INTEGER, KINDS, REAL, WIDE, DType, DTypeLike, as_dtype, rank_of
 from apitensor._array.execution import put
 from apitensor._array.intake import is_on, peek, peek_array
-from apitensor._array.ownership import read_only
+from apitensor._array.ownership import is_scalar
+from apitensor._array.windows import View, part_of, read_only
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,9 @@ def astype(x: ArrayLike, dtype: DTypeLike, /, *, copy: bool = True, device: Devi
     if not copy and isinstance(x, Array | jax.Array) and x.dtype == dtype and is_on(x, device):
         return x
     result = convert(x, dtype)
-    return result if device is None else wrap_like(put("astype", unwrap(result), device), x)
+    if device is not None:
+        result = wrap_like(put("astype", unwrap(result), device), x)
+    return result if type(x) is Array and is_scalar(x) else never_scalar(result)
 
 
 def _view(x: jax.Array, *, dtype: DType) -> jax.Array:
@@ -93,7 +97,12 @@ def reinterpret(x: Array, dtype: DTypeLike | None) -> Array:
     """`Array.view`. Python's `float`, `int` and `complex` mean 64 bits here, as in NumPy, whatever the x64 flag."""
     with jax.enable_x64(True):
         dtype = x.dtype if dtype is None else as_dtype("view", dtype)
-    return x[...] if dtype == x.dtype else read_only(apply(_view, x, dtype=dtype), "it has another array's bits")
+    if dtype == x.dtype:
+        return x[...]
+    view = view_of(x[...])
+    if dtype.itemsize == x.dtype.itemsize and {rank_of(dtype), rank_of(view.base.dtype)} <= {INTEGER, REAL}:
+        return wrap_view(part_of(view, None if dtype == view.base.dtype else dtype.name))
+    return wrap_view(read_only(View(apply(_view, x, dtype=dtype)), "it is a copy of another array's bits"))
 
 
 def _dtype_of(function: str, argument: str, source: Any) -> DType:

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from apitensor._array.arguments import as_int, check_choice, check_ndim
+from apitensor._array.array import Array
 from apitensor._array.boundary import ArrayLike
 from apitensor._array.dispatch import Operand, apply, apply_promoted
 from apitensor._array.dtypes import REAL, DType, floating_dtype, index_dtype, rank_of, working_dtype
@@ -170,8 +171,11 @@ def _matrix_power(x: jax.Array, *, n: int) -> jax.Array:
 
 
 def matrix_power(x: ArrayLike, n: int, /) -> ArrayLike:
-    """The product of `n` copies of `x`, or of its inverse if `n` is negative."""
-    return apply(_matrix_power, x, n=as_int("matrix_power", "n", n))
+    """The product of `n` copies of `x`, or of its inverse if `n` is negative. As in NumPy, 1 gives `x` itself."""
+    if (n := as_int("matrix_power", "n", n)) == 1 and type(x) is Array:
+        _check_square("matrix_power", x.shape)
+        return x
+    return apply(_matrix_power, x, n=n)
 
 
 def _tolerance(function: str, x: ArrayLike, rtol: Operand | None) -> Any:

@@ -10,8 +10,7 @@ from apitensor._array.boundary import ArrayLike
 from apitensor._array.dispatch import Operand, apply, binary, unary, with_constants
 from apitensor._array.dtypes import COMPLEX, INTEGER, SCALAR_RANKS, rank_of
 from apitensor._array.intake import is_tracer, peek_array
-from apitensor._array.ownership import read_only
-from apitensor._array.windows import part_of
+from apitensor._array.windows import part_of, read_only
 from apitensor._standard import elementwise_formulas as formulas
 from apitensor._standard import mixed_integers
 
@@ -187,7 +186,7 @@ def imag(x: ArrayLike, /) -> ArrayLike:
         return unary(jnp.imag, x)
     if rank_of(x.dtype) == COMPLEX:
         return wrap_view(part_of(view_of(x), "imag"))
-    return read_only(unary(jnp.imag, x), "it is the imaginary part of a real array")
+    return wrap_view(read_only(view_of(unary(jnp.imag, x)), "it is the imaginary part of a real array"))
 
 
 def isfinite(x: ArrayLike, /) -> ArrayLike:

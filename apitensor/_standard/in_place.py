@@ -21,8 +21,15 @@ from apitensor._standard import elementwise_formulas
 from apitensor._standard.elementwise import LARGEST_UNROLLED_POWER
 
 
-def in_place(name: str, x: Array, other: Any) -> None:
-    """Store the namespace's ``name(x, other)`` in `x`."""
+def in_place(name: str, x: Array, other: Any) -> Array:
+    """Store the namespace's ``name(x, other)`` in `x`, and give `x`. As in NumPy, a scalar gives a new array."""
+    if ownership.is_scalar(x):
+        return getattr(namespace, name)(x, other)
+    _update(name, x, other)
+    return x
+
+
+def _update(name: str, x: Array, other: Any) -> None:
     if (old := x._value) is not None:  # The usual case takes no lock while it computes.
         new = getattr(namespace, name)(x, other)
         if new._value is None or new._value.aval is not old.aval:
@@ -37,7 +44,7 @@ def in_place(name: str, x: Array, other: Any) -> None:
             _through_view(name, x, operand, exponent)
             return
     base = ownership.base_of(x)
-    ownership.check_writable(base)
+    ownership.check_writable(x)
     bases = (base, ownership.base_of(other)) if type(other) is Array else (base,)
     ownership.holding(bases, _in_two_steps, name, x, other)
 
@@ -72,6 +79,7 @@ def _through_view(name: str, x: Array, other: Any, exponent: int | None) -> None
     elementwise = _elementwise(name, unrolled, name == "divide" and not (is_tracer(x) or is_tracer(other)))
     found = changing_sizes.is_rare_size(elementwise, (x, *operands)) and changing_sizes.addresses((x, *operands))
     if found and found.shape == x.shape:
+        ownership.check_writable(x)
         changing_sizes.update(elementwise, found)
         return
     # XLA can fuse the making of a traced operand into the update, which it could not into a kernel.

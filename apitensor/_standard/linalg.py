@@ -36,10 +36,12 @@ def cross(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> ArrayLike:
 
 
 def diagonal(x: ArrayLike, /, *, offset: int = 0) -> ArrayLike:
-    """A view of the diagonal of each matrix, `offset` places above the main one."""
+    """A read-only view of the diagonal of each matrix, `offset` places above the main one."""
     view = as_view("diagonal", x)
     check_ndim("diagonal", "x", view.shape, 2)
-    return view_like(windows.diagonal(view, as_int("diagonal", "offset", offset)), x)
+    view = windows.diagonal(view, as_int("diagonal", "offset", offset))
+    remedy = 'write into its copy(), or into the matrix through xp.einsum("...ii->...i", x)'
+    return view_like(windows.read_only(view, "it is a diagonal", remedy), x)
 
 
 def _trace(x: jax.Array, *, offset: int, dtype: DType) -> jax.Array:

@@ -1,12 +1,14 @@
 """The products that the main namespace and `linalg` share."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from apitensor._array.arguments import as_count, as_int, as_ints, check_ndim, resolve_axes, resolve_axis
+from apitensor._array.array import never_scalar
 from apitensor._array.boundary import ArrayLike, view_like
 from apitensor._array.dispatch import apply, apply_promoted, binary
 from apitensor._standard.manipulation import as_view, permuted
@@ -53,6 +55,11 @@ def tensordot(x1: ArrayLike, x2: ArrayLike, /, *, axes: int | tuple[Sequence[int
     else:
         count = as_count("tensordot", "axes", axes)
         first, second = tuple(range(-count, 0)), tuple(range(count))
+    return never_scalar(contract(x1, x2, first, second))
+
+
+def contract(x1: Any, x2: Any, first: tuple[int, ...], second: tuple[int, ...]) -> ArrayLike:
+    """The sum of products over the axes `first` of `x1` and `second` of `x2`."""
     return apply_promoted(_tensordot, x1, x2, first=first, second=second)
 
 

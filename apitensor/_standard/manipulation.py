@@ -23,7 +23,7 @@ from apitensor._array.arguments import (
     resolve_axes,
     resolve_axis,
 )
-from apitensor._array.array import Array, wrap
+from apitensor._array.array import Array, never_scalar, wrap, wrap_view
 from apitensor._array.boundary import ArrayLike, unwrap, view_like, wrap_like
 from apitensor._array.dispatch import apply, apply_promoted, converting
 from apitensor._array.execution import Formula, data_dependent_shape, name_of
@@ -49,22 +49,30 @@ def broadcast_shapes(*shapes: tuple[int | None, ...]) -> tuple[int | None, ...]:
     return tuple(result)
 
 
-def _broadcast_arrays(*arrays: jax.Array) -> tuple[jax.Array, ...]:
-    try:
-        return tuple(jnp.broadcast_arrays(*arrays))
-    except ValueError:
-        broadcast_shapes(*(array.shape for array in arrays))  # for its message, whose words callers look for
-        raise
+def _broadcast(view: View, shape: tuple[int, ...]) -> View:
+    return windows.read_only(windows.narrowed(view, windows.broadcasting(view.shape, shape)), "it is a broadcast")
 
 
 def broadcast_arrays(*arrays: ArrayLike) -> tuple[ArrayLike, ...]:
-    """The arrays, each stretched to their common shape."""
-    return apply(_broadcast_arrays, *arrays)
+    """A view of each array in their common shape. One that had another shape is read-only."""
+    views = [as_view("broadcast_arrays", x) for x in arrays]
+    shape: Any = broadcast_shapes(*(view.shape for view in views))
+    results = []
+    for x, view in zip(arrays, views, strict=True):
+        if type(x) is Array:
+            results.append(x if view.shape == shape else wrap_view(_broadcast(view, shape)))
+        else:
+            results.append(wrap_like(apply(jnp.broadcast_to, x, shape=shape), *arrays))
+    return tuple(results)
 
 
 def broadcast_to(x: ArrayLike, /, shape: Shape) -> ArrayLike:
-    """`x` stretched to `shape`."""
-    return apply(jnp.broadcast_to, x, shape=as_shape("broadcast_to", shape))
+    """A read-only view of `x`, stretched to `shape`."""
+    view, shape = as_view("broadcast_to", x), as_shape("broadcast_to", shape)
+    sides = zip(reversed(view.shape), reversed(shape), strict=False)
+    if len(view.shape) > len(shape) or any(side not in (1, wanted) for side, wanted in sides):
+        raise ValueError(f"broadcast_to: x has shape {view.shape}, which cannot be broadcast to {shape}")
+    return wrap_view(_broadcast(view, shape)) if type(x) is Array else apply(jnp.broadcast_to, x, shape=shape)
 
 
 def _listed(function: str, arrays: Any) -> Sequence[ArrayLike]:
@@ -204,7 +212,7 @@ def reshape(x: ArrayLike, /, shape: Shape, *, copy: bool | None = None) -> Array
             f"reshape: copy is False, but x is a view whose elements are not evenly spaced along the axes of {shape}; "
             "pass copy=None to allow a copy"
         )
-    return wrap_like(read_now(windows.reshaped(view, shape)), x)
+    return never_scalar(wrap_like(read_now(windows.reshaped(view, shape)), x))
 
 
 def _roll(x: jax.Array, shifts: jax.Array, *, axes: tuple[int, ...] | None) -> jax.Array:
@@ -220,7 +228,7 @@ def roll(x: ArrayLike, /, shift: int | tuple[int, ...], *, axis: Axes = None) ->
     if len(shifts) not in (1, len(sizes)):
         raise ValueError(f"roll: shift is {shift} and axis is {axis}; give one shift, or one for each axis")
     reduced = [shifts[place % len(shifts)] % max(size, 1) for place, size in enumerate(sizes)]
-    return apply(_roll, x, np.array(reduced, position_dtype(sizes)), axes=axes)
+    return never_scalar(apply(_roll, x, np.array(reduced, position_dtype(sizes)), axes=axes))
 
 
 def squeeze(x: ArrayLike, /, axis: int | tuple[int, ...]) -> ArrayLike:
@@ -248,7 +256,7 @@ def _tile(x: jax.Array, *, repetitions: tuple[int, ...]) -> jax.Array:
 
 def tile(x: ArrayLike, repetitions: tuple[int, ...], /) -> ArrayLike:
     """The whole of `x` laid out repeatedly along each axis."""
-    return apply(_tile, x, repetitions=as_shape("tile", repetitions, "repetitions"))
+    return never_scalar(apply(_tile, x, repetitions=as_shape("tile", repetitions, "repetitions")))
 
 
 def _unstack(x: jax.Array, *, axis: int) -> tuple[jax.Array, ...]:

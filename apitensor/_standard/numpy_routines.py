@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from apitensor._array.arguments import Axes, as_axes, as_count, check_choice, resolve_axes
-from apitensor._array.array import Array
+from apitensor._array.array import Array, never_scalar
 from apitensor._array.boundary import ArrayLike
 from apitensor._array.dispatch import Operand, apply
 from apitensor._array.dtypes import (
@@ -79,7 +79,7 @@ def pad(array: ArrayLike, pad_width: Any, mode: str = "constant", **kwargs: Any)
     if kwargs.get("stat_length") is not None:
         kwargs["stat_length"] = _pairs_of_counts("stat_length", kwargs["stat_length"], model.ndim)
     widths = _pairs_of_counts("pad_width", pad_width, model.ndim)
-    return apply(_pad, array, *values, widths=widths, mode=mode, **kwargs)
+    return never_scalar(apply(_pad, array, *values, widths=widths, mode=mode, **kwargs))
 
 
 def _midpoint(low: jax.Array, high: jax.Array) -> jax.Array:

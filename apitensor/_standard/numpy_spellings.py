@@ -1,14 +1,16 @@
 """NumPy's names for what the standard spells otherwise. Like NumPy's, they also take lists."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from apitensor._array import windows
 from apitensor._array.arguments import as_count, as_int, check_choice
-from apitensor._array.array import Array
+from apitensor._array.array import Array, wrap_view
 from apitensor._array.boundary import ArrayLike, unwrap
 from apitensor._array.devices import Device
 from apitensor._array.dispatch import Operand, apply, apply_promoted
@@ -18,9 +20,12 @@ from apitensor._standard import linalg
 from apitensor._standard.conversion import asarray
 from apitensor._standard.data_types import astype
 from apitensor._standard.elementwise import multiply
-from apitensor._standard.linear_algebra import tensordot
-from apitensor._standard.manipulation import as_view, concat, permute_dims, reshape
+from apitensor._standard.linear_algebra import contract
+from apitensor._standard.manipulation import as_view, concat, permute_dims, permuted, reshape
 from apitensor._standard.statistics import cumulative_prod, cumulative_sum
+
+_Subscripts = str | tuple[tuple[Any, ...], ...]
+_CACHED_SUBSCRIPTS = 256
 
 
 def listed_as_array(x: Any) -> Any:
@@ -94,7 +99,7 @@ def dot(a: Operand, b: Operand) -> ArrayLike:
         return multiply(a, b)
     if first[-1] != second[axis := -min(len(second), 2)]:
         raise ValueError(f"dot: a has shape {first} and b {second}; axis -1 of a must be as long as axis {axis} of b")
-    return tensordot(a, b, axes=((-1,), (axis,)))  # type: ignore[arg-type]
+    return contract(a, b, (-1,), (axis,))
 
 
 def outer(a: ArrayLike, b: ArrayLike) -> ArrayLike:
@@ -108,7 +113,7 @@ def _diag(v: jax.Array, *, k: int) -> jax.Array:
 
 
 def diag(v: ArrayLike, k: int = 0) -> ArrayLike:
-    """A view of diagonal `k` of a matrix, or a matrix with a vector on that diagonal."""
+    """A read-only view of diagonal `k` of a matrix, or a matrix with a vector on that diagonal."""
     v, k = listed_as_array(v), as_int("diag", "k", k)
     shape = peek_array("diag", v).shape
     if len(shape) not in (1, 2):
@@ -116,17 +121,53 @@ def diag(v: ArrayLike, k: int = 0) -> ArrayLike:
     return apply(_diag, v, k=k) if len(shape) == 1 else linalg.diagonal(v, offset=k)
 
 
-def _einsum(*arrays: jax.Array, subscripts: str | tuple[tuple[Any, ...], ...]) -> jax.Array:
+def _einsum_arguments(subscripts: _Subscripts, *arrays: Any) -> list[Any]:
     if isinstance(subscripts, str):
-        return jnp.einsum(subscripts, *arrays)
+        return [subscripts, *arrays]
     pairs = [x for array, labels in zip(arrays, subscripts, strict=False) for x in (array, list(labels))]
-    return jnp.einsum(*pairs, *map(list, subscripts[len(arrays) :]))
+    return [*pairs, *map(list, subscripts[len(arrays) :])]
+
+
+def _einsum(*arrays: jax.Array, subscripts: _Subscripts) -> jax.Array:
+    return jnp.einsum(*_einsum_arguments(subscripts, *arrays))
+
+
+@functools.lru_cache(maxsize=_CACHED_SUBSCRIPTS)
+def _axes_of_view(subscripts: _Subscripts, ndim: int) -> list[list[int]] | None:
+    """For each axis of the result, the axes of the one operand that it runs along; None unless NumPy gives a view.
+
+    NumPy's result tells: each axis of the probe has its own bit for a stride, and a diagonal's stride is their sum.
+    """
+    probe = np.empty((2,) * ndim, np.int8)
+    try:
+        result = np.einsum(*_einsum_arguments(subscripts, probe))
+    except (TypeError, ValueError):
+        return None  # JAX gives the error.
+    if result.base is not probe:
+        return None
+    return [[axis for axis, bit in enumerate(probe.strides) if stride & bit] for stride in result.strides]
+
+
+def _einsum_view(x: Array, subscripts: _Subscripts) -> Array | None:
+    groups = _axes_of_view(subscripts, x.ndim)
+    if groups is None or any(len({x.shape[axis] for axis in group}) > 1 for group in groups):
+        return None
+    view = as_view("einsum", x)
+    places = {axis: place for place, group in enumerate(groups) for axis in group}
+    labels = [places[axis] for axis in range(x.ndim)]  # the axis of the result that each of the view's becomes
+    while repeated := [label for label in labels if labels.count(label) > 1]:
+        pair = [axis for axis, label in enumerate(labels) if label == repeated[0]][:2]
+        others = [axis for axis in range(len(labels)) if axis not in pair]
+        view = windows.diagonal(permuted(view, others + pair), 0)
+        labels = [*(labels[axis] for axis in others), repeated[0]]
+    return wrap_view(permuted(view, [labels.index(place) for place in range(len(labels))]))
 
 
 def einsum(*operands: Any, optimize: bool | str = True) -> ArrayLike:
     """Einstein's summation, with the subscripts as a string in front, or as a list after each array.
 
     The order of the products is always chosen for speed, whatever `optimize` says. Their precision is that of `matmul`.
+    With one operand and no sum, as in ``"ii->i"``, the result is a view.
 
     >>> einsum("ij,j->i", xp.eye(2), [1.0, 2.0]).tolist()
     [1.0, 2.0]
@@ -138,4 +179,6 @@ def einsum(*operands: Any, optimize: bool | str = True) -> ArrayLike:
     else:
         arrays = operands[:-1:2]
         subscripts = tuple(map(tuple, operands[1::2] + operands[2 * len(arrays) :]))  # type: ignore[assignment]
+    if len(arrays) == 1 and type(arrays[0]) is Array and (view := _einsum_view(arrays[0], subscripts)) is not None:
+        return view
     return apply_promoted(_einsum, *map(listed_as_array, arrays), subscripts=subscripts)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax.core import Tracer
 
 from apitensor._array.arguments import Axes, as_axes, as_int, check_choice, check_ndim, resolve_axes
+from apitensor._array.array import never_scalar
 from apitensor._array.boundary import ArrayLike, unwrap
 from apitensor._array.dispatch import Operand, already_promoted, apply
 from apitensor._array.dtypes import DType, index_dtype
@@ -92,6 +93,7 @@ def _where(condition: jax.Array, x1: jax.Array, x2: jax.Array, *, dtype: DType) 
 def where(condition: ArrayLike, x1: Operand, x2: Operand, /) -> ArrayLike:
     """`x1` where `condition` is true, and `x2` elsewhere."""
     if ready := already_promoted("where", (x1, x2)):
-        return apply(jnp.where, condition, *ready)
+        return never_scalar(apply(jnp.where, condition, *ready))
     dtype = promoted_dtype("where", x1, x2)
-    return apply(_where, condition, as_operand("where", x1, dtype), as_operand("where", x2, dtype), dtype=dtype)
+    choices = as_operand("where", x1, dtype), as_operand("where", x2, dtype)
+    return never_scalar(apply(_where, condition, *choices, dtype=dtype))

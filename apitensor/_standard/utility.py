@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from apitensor._array.arguments import Axes, as_axes, as_count, as_int, resolve_axes, resolve_axis
+from apitensor._array.array import Array
 from apitensor._array.boundary import ArrayLike
 from apitensor._array.dispatch import apply, apply_promoted
 from apitensor._standard.precision import rounded_once
@@ -48,4 +49,7 @@ def diff(
     """Each entry along `axis` less the one before it, `n` times over, after joining `prepend`, `x` and `append`."""
     ends = [end for end in (prepend, append) if end is not None]
     axis, n = as_int("diff", "axis", axis), as_count("diff", "n", n)
+    if n == 0 and not ends and type(x) is Array:  # NumPy gives `x` itself too.
+        resolve_axis("diff", axis, x.ndim)
+        return x
     return apply_promoted(_diff, x, *ends, axis=axis, n=n, prepends=prepend is not None)

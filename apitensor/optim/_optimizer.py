@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from apitensor._array.array import never_scalar
 from apitensor._array.boundary import unwrap, wrap_like
 from apitensor._array.execution import is_traced, keeping_width
 from apitensor._primitive.sharding import varying_axes
@@ -170,7 +171,7 @@ class Optimizer:
 
 def _tree(structure: Any, like: Sequence[Any], arrays: Mapping[int, Any]) -> Any:
     """A tree with these arrays at their places, each of the kind of its counterpart in ``like``, and None elsewhere."""
-    leaves = (wrap_like(arrays[i], like[i]) if i in arrays else None for i in range(structure.num_leaves))
+    leaves = (never_scalar(wrap_like(arrays[i], like[i])) if i in arrays else None for i in range(structure.num_leaves))
     return structure.unflatten(leaves)
 
 

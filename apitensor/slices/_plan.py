@@ -65,7 +65,7 @@ def _as_window(source: View, target: View | None) -> View:
     *outer, last = layers_of(source)
     # XLA would copy all of a destination that also came in another shape.
     clashes = target and source.base is target.base and last.frame.source != layers_of(target)[0].frame.source
-    if source.part or clashes:
+    if source.part or last.frame.is_broadcast or clashes:
         return View(indexing.read(source))
     return View(indexing.read(View(source.base, tuple(outer))), (last,))
 

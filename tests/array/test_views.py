@@ -81,9 +81,10 @@ def test_real_and_imag_and_the_diagonal_are_views():
         space.real(real)[0, 0] = 5
     np.testing.assert_array_equal(np.asarray(imag.astype("float32")), np.asarray(xp.imag(z.T)), strict=True)
     for offset in (1, -2):
-        xp.linalg.diagonal(z.T, offset=offset)[1:] += 100
-        rows = np.arange(1, len(np.diagonal(expected.T, offset)))
-        expected.T[rows + max(-offset, 0), rows + max(offset, 0)] += 100
+        diagonal = xp.linalg.diagonal(z.T, offset=offset)
+        z += 100
+        expected += 100
+        np.testing.assert_array_equal(np.asarray(diagonal), np.diagonal(expected.T, offset), strict=True)
     np.testing.assert_array_equal(np.asarray(z), expected, strict=True)
     with pytest.raises(ValueError, match="read-only, since it is the imaginary part of a real array"):
         xp.imag(xp.ones(2))[1:] += 1
@@ -275,7 +276,7 @@ WINDOWS = {
     "reshape": lambda x: xp.reshape(x, (-1,)),
     "split of a window": lambda x: xp.reshape(x[:, 64:], (512, 7, 64)),
     "rows of another length": lambda x: xp.reshape(xp.reshape(x, (-1,))[3 : 3 + 511**2], (511, 511)),
-    "diagonal": xp.linalg.diagonal,
+    "diagonal": lambda x: xp.einsum("ii->i", x),
 }
 
 

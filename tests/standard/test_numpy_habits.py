@@ -150,7 +150,7 @@ def test_top_k_orders_zeros_and_nan_as_sort_does_and_has_a_gradient():
         ("xp.concatenate([v], dtype='int8')", TypeError, "without changing kind"),
         ("xp.nan_to_num(np.ones(1), False)", TypeError, "only an Array can be changed"),
         ("i.view(complex)", ValueError, "must hold whole complex128 numbers"),
-        ("v.view(int).__setitem__(0, 1)", ValueError, "read-only"),
+        ("v.view('int8').__setitem__(0, 1)", ValueError, "read-only"),
         ("xp.float", AttributeError, "no attribute 'float'; use xp.float32, xp.float64"),
         ("xp.arcsin", AttributeError, "use xp.asin"),
         ("xp.solve", AttributeError, "use xp.linalg.solve"),
