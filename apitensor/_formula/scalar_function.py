@@ -25,7 +25,7 @@ _ELEMENTWISE = frozenset(
     ge gt igamma igammac imag integer_pow is_finite le le_to lgamma log log1p log2 logistic lt lt_to max min mul ne neg
     nextafter not one_minus_square or polygamma polynomial population_count pow real reduce_precision
     regularized_incomplete_beta rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin
-    sinh sqrt square stop_gradient sub tan tanh xor zeta""".split()  # noqa: SIM905
+    sinh sqrt square stop_gradient sub tan tanh xor zeta apitensor_rounded""".split()  # noqa: SIM905
 )
 _CALLS = frozenset({"jit", "closed_call", "eval_jaxpr", "checkpoint", "remat2", "custom_jvp_call", "custom_vjp_call"})
 # Elementwise functions of jax.numpy whose bodies, a loop or an opaque call, do not show it.
@@ -237,6 +237,13 @@ def called_jaxpr(equation: JaxprEqn) -> Jaxpr | None:
         return None
     body = _callee(equation)
     return getattr(body, "jaxpr", body)
+
+
+def with_body(equation: JaxprEqn, body: Jaxpr) -> JaxprEqn:
+    """An equation that calls ``body`` in place of its `called_jaxpr`."""
+    callee = _callee(equation)
+    changed = body if callee is called_jaxpr(equation) else ClosedJaxpr(body, callee.consts)
+    return equation.replace(params={name: changed if x is callee else x for name, x in equation.params.items()})
 
 
 def _callee(equation: JaxprEqn) -> Any:

@@ -32,8 +32,8 @@ from apitensor._array.dtypes import (
 from apitensor._array.execution import Formula, execute, name_of, put
 from apitensor._array.intake import as_operand, is_tracer, peek, peek_array, promoted_dtype, storable
 from apitensor._array.ownership import inspecting
+from apitensor._formula.correct_rounding import divide
 from apitensor._standard.conversion import integer_dtype
-from apitensor._standard.precision import true_divisor
 
 
 def create(formula: Formula, *operands: Any, device: Device, **options: Any) -> Array:
@@ -207,13 +207,13 @@ def _linspace(
     start: jax.Array, stop: jax.Array, *, num: int, endpoint: bool, working: DType, dtype: DType
 ) -> jax.Array:
     start, stop = jnp.broadcast_arrays(start.astype(working), stop.astype(working))
-    intervals = true_divisor(start, float(max(num - endpoint, 1)))
+    intervals = float(max(num - endpoint, 1))
     counted = lax.broadcasted_iota(dtypes.int32, (num, *start.shape), 0)
     steps = counted.astype(working)
     points = jnp.where(
         jnp.isfinite(stop - start),
-        start + steps * ((stop - start) / intervals),
-        start * (1 - steps / intervals) + stop * (steps / intervals),
+        start + steps * divide(stop - start, intervals),
+        start * (1 - divide(steps, intervals)) + stop * divide(steps, intervals),
     )
     if endpoint:
         points = jnp.where(counted == num - 1, stop, points)

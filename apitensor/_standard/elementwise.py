@@ -11,6 +11,7 @@ from apitensor._array.dispatch import Operand, apply, binary, unary, with_consta
 from apitensor._array.dtypes import COMPLEX, INTEGER, SCALAR_RANKS, rank_of
 from apitensor._array.intake import is_tracer, peek_array
 from apitensor._array.windows import part_of, read_only
+from apitensor._formula import correct_rounding
 from apitensor._standard import elementwise_formulas as formulas
 from apitensor._standard import mixed_integers
 
@@ -135,9 +136,8 @@ def cosh(x: ArrayLike, /) -> ArrayLike:
 
 
 def divide(x1: Operand, x2: Operand, /) -> ArrayLike:
-    """``x1 / x2``. Under `jit`, XLA may multiply by the reciprocal of a broadcast `x2` instead."""
-    formula = formulas.traced_divide if is_tracer(x1) or is_tracer(x2) else formulas.divide
-    return binary(formula, x1, x2, mixed_integers.scaling)
+    """``x1 / x2``, correctly rounded."""
+    return binary(formulas.divide, x1, x2, mixed_integers.scaling)
 
 
 def equal(x1: Operand, x2: Operand, /) -> ArrayLike:
@@ -313,7 +313,7 @@ def real(x: ArrayLike, /) -> ArrayLike:
 
 def reciprocal(x: ArrayLike, /) -> ArrayLike:
     """``1 / x``"""
-    return unary(jnp.reciprocal, x)
+    return unary(correct_rounding.reciprocal, x)
 
 
 def remainder(x1: Operand, x2: Operand, /) -> ArrayLike:

@@ -24,8 +24,9 @@ from apitensor._array.dtypes import (
 from apitensor._array.execution import Formula, compiled
 from apitensor._array.intake import peek
 from apitensor._array.integer_parts import is_rounded_by, split
+from apitensor._formula import correct_rounding
 from apitensor._standard import complex_limits as limits
-from apitensor._standard.precision import rounded_once, true_divisor
+from apitensor._standard.precision import rounded_once
 
 
 def _corrected(plain: Formula, correction: Formula, rank: int) -> Formula:
@@ -76,11 +77,14 @@ _hypot = _with_terms(
 )
 _real_asinh = _with_terms(jnp.asinh, lambda dx, _, x: dx / _hypot(x, jnp.ones_like(x)))
 atan2 = _with_terms(jnp.atan2, lambda dy, _, y, x: _angle_term(dy, x, y), lambda dx, _, y, x: _angle_term(dx, -y, x))
-traced_divide = _with_terms(jnp.divide, lambda dx, _, x, y: dx / y, lambda dy, quotient, x, y: -(dy / y) * quotient)
+divide = _with_terms(correct_rounding.divide, lambda dx, _, x, y: dx / y, lambda dy, ratio, x, y: -(dy / y) * ratio)
 
 
-def _floor_divide_limits(result: jax.Array, x1: jax.Array, x2: jax.Array) -> jax.Array:
-    quotient = divide(x1, x2)
+def _floored_quotient(_: jax.Array, x1: jax.Array, x2: jax.Array) -> jax.Array:
+    """What is left of `x1` without its remainder divides to a whole number, but for rounding."""
+    quotient, left = correct_rounding.divide(x1, x2), jnp.fmod(x1, x2)
+    nearly = correct_rounding.divide(x1 - left, x2) - ((left != 0) & ((left < 0) != (x2 < 0))).astype(x1.dtype)
+    result = jnp.floor(nearly) + (nearly - jnp.floor(nearly) > 0.5).astype(x1.dtype)
     at_limit = jnp.isinf(x1) | jnp.isinf(x2) | (x1 == 0) | (x2 == 0)
     return jnp.where(at_limit, quotient, jnp.copysign(result, quotient))
 
@@ -132,20 +136,11 @@ def _asinh(x: jax.Array) -> jax.Array:
     return jnp.asinh(x) if jnp.iscomplexobj(x) else _real_asinh(x)
 
 
-def _floor_divide(x1: jax.Array, x2: jax.Array) -> jax.Array:
-    return jnp.floor_divide(x1, true_divisor(x1, x2))
-
-
-def divide(x1: jax.Array, x2: jax.Array) -> jax.Array:
-    x1, x2 = x1.astype(floating_dtype(x1.dtype)), x2.astype(floating_dtype(x2.dtype))
-    return x1 / true_divisor(x1, x2)
-
-
 def _expm1_zero_sign(result: jax.Array, x: jax.Array) -> jax.Array:
     return jnp.where(x == 0, lax.complex(jnp.zeros_like(x.real), x.imag), result)
 
 
-floor_divide = rounded_once(_corrected(_floor_divide, _floor_divide_limits, REAL))
+floor_divide = rounded_once(_corrected(jnp.floor_divide, _floored_quotient, REAL))
 remainder = rounded_once(_corrected(jnp.remainder, _remainder_zero_sign, REAL))
 hypot = rounded_once(_hypot)
 logaddexp = rounded_once(jnp.logaddexp)
@@ -157,7 +152,7 @@ log = _symmetric(jnp.log, limits.log)
 log1p = _symmetric(jnp.log1p, limits.log)
 log2 = rounded_once(_symmetric(jnp.log2, limits.log_in_base(2)))
 log10 = rounded_once(_symmetric(jnp.log10, limits.log_in_base(10)))
-sqrt = _symmetric(jnp.sqrt, limits.sqrt)
+sqrt = _symmetric(correct_rounding.sqrt, limits.sqrt)
 cosh = _symmetric(jnp.cosh, limits.cosh, "even")
 sinh = _symmetric(jnp.sinh, limits.sinh, "odd")
 tanh = _symmetric(jnp.tanh, limits.tanh, "odd")

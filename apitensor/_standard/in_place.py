@@ -11,13 +11,11 @@ from apitensor._array import changing_sizes, indexing, ownership
 from apitensor._array.access import overlaps, store
 from apitensor._array.array import Array, wrap
 from apitensor._array.boundary import unwrap
-from apitensor._array.dispatch import binary
 from apitensor._array.dtypes import COMPLEX, INTEGER, NARROW, WIDE, check_same_kind, rank_of
 from apitensor._array.execution import Formula
 from apitensor._array.intake import as_operand, is_tracer, promoted_dtype, storable
 from apitensor._array.operators import namespace
 from apitensor._array.windows import View
-from apitensor._standard import elementwise_formulas
 from apitensor._standard.elementwise import LARGEST_UNROLLED_POWER
 
 
@@ -76,7 +74,7 @@ def _through_view(name: str, x: Array, other: Any, exponent: int | None) -> None
     """One program reads the window, computes and writes."""
     unrolled = exponent if exponent is not None and 0 <= exponent <= LARGEST_UNROLLED_POWER else None
     operands = (other,) if unrolled is None else ()
-    elementwise = _elementwise(name, unrolled, name == "divide" and not (is_tracer(x) or is_tracer(other)))
+    elementwise = _elementwise(name, unrolled)
     found = changing_sizes.is_rare_size(elementwise, (x, *operands)) and changing_sizes.addresses((x, *operands))
     if found and found.shape == x.shape:
         ownership.check_writable(x)
@@ -89,9 +87,9 @@ def _through_view(name: str, x: Array, other: Any, exponent: int | None) -> None
 
 
 @functools.cache
-def _elementwise(name: str, exponent: int | None, exact_division: bool) -> Formula:
+def _elementwise(name: str, exponent: int | None) -> Formula:
     def elementwise(x: jax.Array, other: Any = exponent) -> jax.Array:
-        return binary(elementwise_formulas.divide, x, other) if exact_division else getattr(namespace, name)(x, other)
+        return getattr(namespace, name)(x, other)
 
     elementwise.__name__ = name
     return elementwise

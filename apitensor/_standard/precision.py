@@ -3,9 +3,8 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-from apitensor._array.dtypes import HALF, REAL, float32, rank_of
+from apitensor._array.dtypes import HALF, float32
 from apitensor._array.execution import Formula
 
 
@@ -21,12 +20,3 @@ def rounded_once(formula: Formula) -> Formula:
 
     widened.__name__ = formula.__name__
     return widened
-
-
-def true_divisor(dividend: jax.Array, divisor: Any) -> jax.Array:
-    """`divisor` in a form that XLA really divides by.
-
-    XLA multiplies by the reciprocal of a constant or broadcast divisor, so that 49 / 49 is not 1 and 3e38 / 3e38 is 0.
-    A divisor that depends on the dividend is neither, and where the dividend is NaN the quotient is NaN anyway.
-    """
-    return jnp.where(jnp.isnan(dividend), dividend, divisor) if rank_of(dividend.dtype) >= REAL else divisor

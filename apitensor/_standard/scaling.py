@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from apitensor._standard.precision import true_divisor
+from apitensor._formula.correct_rounding import divide
 
 Reduction: TypeAlias = Callable[[jax.Array], jax.Array]
 _Later: TypeAlias = Callable[[], jax.Array]
@@ -57,7 +57,7 @@ def _times(x: jax.Array, scale: jax.Array) -> jax.Array:
 
 def ratio(x: jax.Array, size: jax.Array) -> jax.Array:
     """``x / size`` for a real ``size``, whose reciprocal need not fit."""
-    return _by_parts(lambda part: part / true_divisor(part, size), x)
+    return _by_parts(lambda part: divide(part, size), x)
 
 
 def without_overflow(reduction: Reduction, x: jax.Array, degree: int = 1) -> jax.Array:

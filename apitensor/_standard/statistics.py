@@ -25,8 +25,9 @@ from apitensor._array.dtypes import (
 )
 from apitensor._array.extremes import restore_nan
 from apitensor._array.intake import is_tracer, peek_array
+from apitensor._formula.correct_rounding import divide
 from apitensor._standard.data_types import check_keeps_imaginary
-from apitensor._standard.precision import rounded_once, true_divisor
+from apitensor._standard.precision import rounded_once
 from apitensor._standard.scaling import Reduction, ratio, root_in_range, with_gradient, without_overflow
 
 _Axes = tuple[int, ...] | None
@@ -145,10 +146,9 @@ def _float_total(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
     return wrapped + period * jnp.round((rough - wrapped) / period)
 
 
-def _average(x: jax.Array, *, axes: tuple[int, ...], eager: bool, correction: float = 0) -> jax.Array:
-    """The sum along `axes`, which it keeps, over the number of terms less `correction`. See `divide` for `eager`."""
-    total, count = _float_total(x, axes), _count(x, axes, correction)
-    return total / (true_divisor(total, count) if eager else count)
+def _average(x: jax.Array, *, axes: tuple[int, ...], correction: float = 0) -> jax.Array:
+    """The sum along `axes`, which it keeps, over the number of terms less `correction`."""
+    return divide(_float_total(x, axes), _count(x, axes, correction))
 
 
 def _moment(moment: Reduction, x: jax.Array, degree: int, eager: bool) -> jax.Array:
@@ -163,7 +163,7 @@ def kept_if(keepdims: bool, result: jax.Array, axes: tuple[int, ...]) -> jax.Arr
 @rounded_once
 def _mean(x: jax.Array, *, axes: _Axes, keepdims: bool, eager: bool) -> jax.Array:
     axes = resolve_axes("mean", axes, x.ndim)
-    return kept_if(keepdims, _moment(functools.partial(_average, axes=axes, eager=eager), x, 1, eager), axes)
+    return kept_if(keepdims, _moment(functools.partial(_average, axes=axes), x, 1, eager), axes)
 
 
 def mean(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False) -> ArrayLike:
@@ -178,16 +178,16 @@ def _as_spread_floats(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
     return x.astype(floating_dtype(x.dtype))
 
 
-def _variance(x: jax.Array, *, axes: tuple[int, ...], correction: float, eager: bool) -> jax.Array:
-    deviation = x - _average(x, axes=axes, eager=eager)
+def _variance(x: jax.Array, *, axes: tuple[int, ...], correction: float) -> jax.Array:
+    deviation = x - _average(x, axes=axes)
     squares = jnp.square(deviation.real) + jnp.square(deviation.imag) if jnp.iscomplexobj(x) else jnp.square(deviation)
-    return _average(squares, axes=axes, eager=eager, correction=correction)
+    return _average(squares, axes=axes, correction=correction)
 
 
 @rounded_once
 def _var(x: jax.Array, *, axes: _Axes, correction: float, keepdims: bool, eager: bool) -> jax.Array:
     axes = resolve_axes("var", axes, x.ndim)
-    variance = functools.partial(_variance, axes=axes, correction=correction, eager=eager)
+    variance = functools.partial(_variance, axes=axes, correction=correction)
     return kept_if(keepdims, _moment(variance, _as_spread_floats(x, axes), 2, eager), axes)
 
 
@@ -198,14 +198,14 @@ def var(x: ArrayLike, /, *, axis: Axes = None, correction: int | float = 0.0, ke
 
 
 @rounded_once
-def _std(x: jax.Array, *, axes: _Axes, correction: float, keepdims: bool, eager: bool) -> jax.Array:
+def _std(x: jax.Array, *, axes: _Axes, correction: float, keepdims: bool) -> jax.Array:
     along = resolve_axes("std", axes, x.ndim)
 
     def root(x: jax.Array) -> jax.Array:
-        return jnp.sqrt(_variance(x, axes=along, correction=correction, eager=eager))
+        return jnp.sqrt(_variance(x, axes=along, correction=correction))
 
     def gradient(x: jax.Array, result: jax.Array) -> jax.Array:
-        centre = without_overflow(functools.partial(_average, axes=along, eager=eager), x)
+        centre = without_overflow(functools.partial(_average, axes=along), x)
         return ratio(x - centre, result) / _count(x, along, correction)
 
     deviation = with_gradient(functools.partial(root_in_range, root), gradient, along)
@@ -215,4 +215,4 @@ def _std(x: jax.Array, *, axes: _Axes, correction: float, keepdims: bool, eager:
 def std(x: ArrayLike, /, *, axis: Axes = None, correction: int | float = 0.0, keepdims: bool = False) -> ArrayLike:
     """The square root of `var`."""
     axes = as_axes("std", axis)
-    return apply(_std, x, axes=axes, correction=float(correction), keepdims=keepdims, eager=not is_tracer(x))
+    return apply(_std, x, axes=axes, correction=float(correction), keepdims=keepdims)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from apitensor._array.dtypes import DType
 from apitensor._descriptions.windows import Placement, Plan, Run
+from apitensor._formula.correct_rounding import rounding_correctly
 from apitensor._formula.scalar_function import ScalarFunction
 from apitensor._primitive.definition import XLA_VECTOR, Rules, Shape, define_primitive, jvp_through
 from apitensor._primitive.sharding import Axes, resized
@@ -32,10 +33,10 @@ def _unsupported(*operands: Shape, members: int, **params: Any) -> str | None:
     )
 
 
-def _kernel(*operands: jax.Array, **params: Any) -> jax.Array:
+def _kernel(*operands: jax.Array, function: ScalarFunction, **params: Any) -> jax.Array:
     from apitensor.pallas.slices.apply import apply
 
-    return apply(*operands, **params)
+    return apply(*operands, function=rounding_correctly(function), **params)
 
 
 def _slower(*_: Shape, plan: Plan, members: int, **params: Any) -> str | None:

@@ -17,6 +17,7 @@ from jax import lax
 from apitensor._array.dtypes import DType, int64, missing_value
 from apitensor._array.indexing import settled
 from apitensor._descriptions.windows import Bounds, Placement, Plan, Run, bounds, first_position, position_dtype
+from apitensor._formula.correct_rounding import rounding_correctly
 from apitensor._formula.scalar_function import ScalarFunction
 
 
@@ -145,10 +146,10 @@ def _opaque_if_shared(plan: Plan, place: int, x: jax.Array) -> jax.Array:
     return lax.platform_dependent(x, cpu=lax.optimization_barrier, default=lambda x: x)
 
 
-def apply_quickly(*operands: jax.Array, plan: Plan, members: int, **params: Any) -> jax.Array:
+def apply_quickly(*operands: jax.Array, plan: Plan, function: ScalarFunction, members: int, **params: Any) -> jax.Array:
     """Like `apply`, with slices in place of gathers whenever the traced starts turn out to be in range."""
     operands = tuple(_opaque_if_shared(plan, place, x) for place, x in enumerate(operands))
-    general = functools.partial(apply, plan=plan, **params)
+    general = functools.partial(apply, plan=plan, function=rounding_correctly(function), **params)
     runs = [(run, side) for x in plan.placements for run, side in zip(x.runs, operands[x.array].shape, strict=False)]
     # Under vmap both branches would run, and then whole arrays be selected.
     if members > 1 or not has_traced_span(plan) or any(abs(run.reach) >= side for run, side in runs):

@@ -12,6 +12,7 @@ from apitensor._array.boundary import unwrap
 from apitensor._array.dtypes import INTEGER, DType, bool_, floating_dtype, rank_of
 from apitensor._array.intake import as_jax, as_operand, promoted_dtype
 from apitensor._primitive.report import report_unless
+from apitensor._standard import elementwise_formulas
 from apitensor.ragged._offsets import map_rows, missing_unless, offsets_hold, report_offsets
 from apitensor.ragged._resize import resized
 from apitensor.ragged._room import Room
@@ -109,6 +110,10 @@ def _mapped(name: str, function: Any, values: Any, offsets: jax.Array) -> jax.Ar
     return missing_unless(offsets_hold(offsets, capacity), map_rows(function, values, offsets[-1]))
 
 
+def _formula(name: str) -> Any:
+    return elementwise_formulas.divide if name == "divide" else getattr(jnp, name)
+
+
 def _of_rank(values: jax.Array, rank: int) -> jax.Array:
     return jnp.expand_dims(values, range(1, 1 + rank - values.ndim))
 
@@ -119,7 +124,7 @@ def _unary(values: jax.Array, offsets: jax.Array, *, name: str, dtype: DType) ->
 
 def _with_constant(values: Any, offsets: Any, other: jax.Array, *, name: str, dtype: DType, reflected: bool) -> Any:
     def operation(x: jax.Array) -> jax.Array:
-        return getattr(jnp, name)(*(x.astype(dtype), other.astype(dtype))[:: -1 if reflected else 1])
+        return _formula(name)(*(x.astype(dtype), other.astype(dtype))[:: -1 if reflected else 1])
 
     return _mapped(name, operation, values, offsets)
 
@@ -129,7 +134,7 @@ def _with_rows(values: Any, other: Any, offsets: Any, other_offsets: Any, *, nam
         first, second = (_of_rank(x, max(values.ndim, other.ndim)) for x in pair)
         if name in _COMPARISONS:
             return unwrap(_COMPARISONS[name](wrap(first), second))
-        return getattr(jnp, name)(first.astype(dtype), second.astype(dtype))
+        return _formula(name)(first.astype(dtype), second.astype(dtype))
 
     are_equal = jnp.all(offsets == other_offsets) & (offsets[-1] <= len(other))
     report_unless(are_equal, f"{name}: the operands' offsets differ, or end past the second one's capacity")

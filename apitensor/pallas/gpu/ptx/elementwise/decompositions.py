@@ -122,6 +122,7 @@ def _tanh(x: jax.Array, **_: Any) -> jax.Array:
 
 # For float32, in terms of exp2, log2 and the reciprocal, of which the GPU has fast forms.
 _APPROXIMATED: dict[str, Callable[..., jax.Array]] = {
+    "apitensor_rounded": lambda plain, *_, operation: plain,
     "div": lambda a, b: a * jnp.reciprocal(b),
     "exp": _exp,
     "expm1": _expm1,

@@ -12,6 +12,7 @@ from jax.extend.core import JaxprEqn
 from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
+from apitensor._formula.correct_rounding import rounded_p
 from apitensor._formula.scalar_function import types_in
 from apitensor.pallas.gpu.ptx.assembly import (
     as_registers,
@@ -75,7 +76,7 @@ _BY_KIND: dict[str, tuple[Any, ...]] = {
     "sub": (arith.subf, arith.subi, arith.subi),
     "xor": (None, arith.xori, arith.xori),
 }
-NAMES = frozenset({*_IN_LIBRARY, *_BY_KIND, "bitcast_convert_type"})
+NAMES = frozenset({*_IN_LIBRARY, *_BY_KIND, "bitcast_convert_type", rounded_p.name})
 
 
 def _kind(dtype: Any) -> int:
@@ -126,10 +127,15 @@ class Emitter:
             return operands[0] if dtypes[0] == result else convert(self._type(result), operands[0])
         if approximate and dtypes[0] == jnp.float32 and (fast := self._approximately(name, operands)):
             return fast
+        if name == rounded_p.name:  # LLVM's own division and root are approximate, as XLA sets it up.
+            width = "f" if result == jnp.float32 else "d"
+            return self._call(f"__nv_{width}{equation.params['operation']}_rn", operands[1:])
         if kind or name not in _IN_LIBRARY:
             return _BY_KIND[name][kind](*operands)
         to_even = equation.params.get("rounding_method") == lax.RoundingMethod.TO_NEAREST_EVEN
-        function = f"__nv_{'rint' if to_even else _IN_LIBRARY[name]}{'f' * (result == jnp.float32)}"
+        return self._call(f"__nv_{'rint' if to_even else _IN_LIBRARY[name]}{'f' * (result == jnp.float32)}", operands)
+
+    def _call(self, function: str, operands: Sequence[Any]) -> Any:
         return self.gather([call_library(function, *x) for x in zip(*(elements([x]) for x in operands), strict=True)])
 
     def _approximately(self, name: str, operands: Sequence[Any]) -> Any:
