@@ -1,4 +1,4 @@
-"""Counting in kernels. Counts are never negative, so no instruction is spent on a sign."""
+"""Index arithmetic on Python integers and on arrays. Counts are never negative, so no instruction handles a sign."""
 
 import functools
 import math
@@ -20,6 +20,7 @@ def all_of(*masks: jax.Array | None) -> jax.Array | None:
 
 
 def power_of_two_from(count: int) -> int:
+    """The least power of two that is at least ``count``."""
     return 1 << max(count - 1, 0).bit_length()
 
 

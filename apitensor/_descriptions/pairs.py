@@ -26,8 +26,8 @@ class PairShape:
         """How many of a row's largest entries the means over ``ks`` need."""
         return max(1, min(ks[-1], self.y_capacity))
 
-    def has_room(self, total: jax.Array, rough_total: jax.Array) -> jax.Array:
+    def has_room(self, total: jax.Array, float_total: jax.Array) -> jax.Array:
         """Whether the entries fit, from their int32 sum, which may have wrapped, and their float32 sum."""
         if self.size is None:
-            return rough_total < jnp.inf
-        return (total >= 0) & (total <= self.size) & (rough_total < 1.5 * 2**31)
+            return float_total < jnp.inf
+        return (total >= 0) & (total <= self.size) & (float_total < 1.5 * 2**31)

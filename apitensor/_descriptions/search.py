@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from apitensor._descriptions.pairs import PairShape
 
-PADDING = -1  # among ids
+PADDING = -1  # the id that names no document
 
 
 @jax.tree_util.register_dataclass
@@ -33,7 +33,7 @@ class Search:
         return len(self.document_offsets) - 1
 
     @property
-    def members(self) -> int:
+    def documents_per_query(self) -> int:
         """How many documents each query meets."""
         return self.document_count if self.candidates is None else self.candidates.shape[1]
 
@@ -43,7 +43,7 @@ class Search:
 
     @property
     def common_dtype(self) -> jnp.dtype:
-        """Of the queries and the documents, for whose codes their scales stand."""
+        """The dtype that the queries and the documents promote to. Codes count as the dtype of their scales."""
         return jnp.promote_types(self.queries.dtype, (self.scales if self.bits else self.documents).dtype)
 
     @property
@@ -51,8 +51,8 @@ class Search:
         """Whether every query meets every document, and in the documents' own dtype."""
         return self.candidates is None and self.queries.dtype == self.documents.dtype
 
-    def sides_like(self, arrays: "Search") -> list[tuple[Any, int]]:
-        """Both offsets, with the capacities of the arrays: the buffer of an empty one has a row."""
+    def offsets_and_capacities(self, arrays: "Search") -> list[tuple[Any, int]]:
+        """Both offsets, each with its capacity. That comes from ``arrays``, as an empty array's buffer has a row."""
         return [(self.query_offsets, len(arrays.queries)), (self.document_offsets, len(arrays.documents))]
 
     def replace(self, **changes: Any) -> "Search":

@@ -11,9 +11,11 @@ Terms = Sequence[jax.Array]
 
 
 class SegmentFormula(NamedTuple):
-    """For each column by itself: rows give terms, terms give totals, totals give a summary, and that may give rows.
+    """A reduction along each sequence, for each column by itself, and perhaps rows that are computed from it.
 
-    There is one reduction, or two, of which the second depends on the result of the first.
+    Each row gives terms, which are reduced to totals. The totals give the sequence's summary, and `spread` may compute
+    each row of a result from that. There is one reduction, or there are two and the second depends on the first: a
+    softmax takes the maximum, and then sums exponentials that `weigh` computes from it.
     """
 
     name: str
@@ -21,10 +23,10 @@ class SegmentFormula(NamedTuple):
     terms: Callable[..., Terms] | None = None  # (row number, *values) -> a term for each reduction
     reductions: tuple[Reduction, ...] = ()
     identities: tuple[np.ndarray, ...] = ()  # in the dtypes of the terms
-    padding: Any = 0  # a value whose terms change no total, in a row with the largest number
+    padding: Any = 0  # what masked rows load. With the largest row number, its terms change no total.
     weigh: Callable[..., jax.Array] | None = None  # (first term, second term, first total) -> what the second counts as
     spread: Callable[..., jax.Array] | None = None  # (row number, *summary, *values) -> the row of the result
 
     def counted(self, terms: Terms, earlier: Terms) -> jax.Array:
-        """What a row's terms, or the totals of some rows, give to the reduction after the ``earlier`` one."""
+        """What a row's terms, or the totals of some rows, add to the reduction that follows the ``earlier`` totals."""
         return self.weigh(*terms, *earlier) if self.weigh and earlier else terms[0]

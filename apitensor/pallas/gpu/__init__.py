@@ -1,5 +1,5 @@
-"""The layer that kernels are written on: the only code that knows PTX, cards or interpretation.
+"""What the kernels share: the launch, pipelines, matmuls, the tile scheduler, reductions and the interpreter.
 
-A block is one warpgroup. `registers` says how its values lie in its threads, `memory` moves them, and `launch` runs it.
-`tiles`, `windows` and `product` build on those. Whatever is PTX has a twin in plain JAX, which ``"interpret"`` takes.
+No file here holds PTX. What Pallas has no operation for is in `ptx`, whose docstring also explains the words that the
+kernels built on it use.
 """

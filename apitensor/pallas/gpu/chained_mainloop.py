@@ -1,4 +1,12 @@
-"""Work on tiles of pairs whose copies go on from one tile into the next, so that no tile starts by waiting."""
+"""A mainloop whose pipeline does not drain between a block's tiles: it fetches for the next tile as this one ends.
+
+for each piece of the left side:                    # through the same stages as y
+    left = its rows, or left + its rows @ weights   # stays in registers
+for each tile of the pair's span of y:
+    for each piece:
+        acc += left[piece] @ tile[piece].T
+    carry = consume(first column, acc, carry)
+"""
 
 import dataclasses
 import functools
@@ -10,7 +18,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from apitensor._arithmetic import Index, ceil_div, div_rem, round_up
-from apitensor.pallas.gpu.mainloop import Operand, piece_depth
+from apitensor.pallas.gpu.mainloop import Consumer, Operand, piece_depth
 from apitensor.pallas.gpu.matmul import matmul
 from apitensor.pallas.gpu.pipeline import FEWEST_STAGES_TO_OVERLAP, Pipeline
 from apitensor.pallas.gpu.ptx.buffer import Buffer
@@ -20,53 +28,54 @@ from apitensor.pallas.gpu.tile_scheduler import PairTile
 
 
 def chained_pipeline(
-    pair: PairTile, steps_of: Callable[[PairTile], Any], fetch: Callable[..., None], filled: Sequence[Any]
+    pair: PairTile, steps_of: Callable[[PairTile], Any], fetch: Callable[..., None], buffers: Sequence[Any]
 ) -> Pipeline:
-    """Runs ``fetch(pair, step, slot)``, and with enough slots goes on into the next tile. Each must have a step."""
+    """A pipeline of ``fetch(pair, step, stage)``. With enough stages, it goes on into the block's next tile.
+
+    ``steps_of`` must give at least 1 for every tile.
+    """
     steps, following = steps_of(pair), pair.following
-    if following is None or filled[0].stages < FEWEST_STAGES_TO_OVERLAP:
-        return Pipeline(steps, functools.partial(fetch, pair), filled)
+    if following is None or buffers[0].stages < FEWEST_STAGES_TO_OVERLAP:
+        return Pipeline(steps, functools.partial(fetch, pair), buffers)
 
     def fetch_either(step: jax.Array, stage: jax.Array) -> None:
         own = jax.tree.map(functools.partial(where, step < steps), pair._replace(following=None), following)
         fetch(own, step - where(step < steps, 0, steps), stage)
 
     further = where(following.span_length < 0, 0, steps_of(following))
-    return Pipeline(steps, fetch_either, filled, late=True, link=(pair.steps_before, further))
+    return Pipeline(steps, fetch_either, buffers, overlapped=True, chain=(pair.steps_before, further))
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class ChainedMainloop:
-    """Scratch memory for products whose left side is narrow enough to stay in registers.
-
-    It comes through the same slots as the right side, so a tile's first copies can start during the tile before.
-    """
+    """The loop's scratch memory. The left side must be narrow enough to stay in registers."""
 
     tiles: Tiles
-    pieces: tuple[tuple[int, ...], tuple[int, ...]] = static()  # the widths of each side's
+    pieces: tuple[tuple[int, ...], tuple[int, ...]] = static()  # the width of each piece of the left side, and of y
 
     @classmethod
     def options(cls, left: Any, right: Any, *, stages: int) -> Iterator["ChainedMainloop"]:
+        """The ways to lay out shared memory, from the most stages to the fewest."""
         depth = round_up(piece_depth(max(left.shape[1], right.shape[1]), left.dtype), MMA_K)
         pieces: Any = [tuple(min(depth, x.shape[1] - at) for at in range(0, x.shape[1], depth)) for x in (left, right)]
         for count in range(stages, 1, -1):
             tiles = Tiles.of(left, right, stages=count, rows=FRAGMENT_ROWS, width=depth, may_overrun=True)
             yield cls(tiles, tuple(pieces))
 
-    def pair_products(
+    def run_on_pair(
         self,
         pair: PairTile,
         left: Callable[[PairTile], Operand],
         y: Buffer,
         precision: Any,
-        consume: Callable[[jax.Array, jax.Array, Any], Any],
+        consume: Consumer,
         carry: Any = None,
         weights: Callable[[int], Tile] | None = None,
     ) -> tuple[Any, Index]:
-        """`Stream.row_products` of ``left(pair)``, times each piece's ``weights``, with the pair's span of y.
+        """Run the loop on ``left(pair)``, which is first multiplied by ``weights(piece)`` if there are any.
 
-        Gives the carry, and the steps for `launch_tiles`.
+        It returns the last carry, and the number of pipeline steps for `launch_persistent`.
         """
         tiles, (left_pieces, y_pieces) = self.tiles, self.pieces
 
@@ -106,6 +115,7 @@ class ChainedMainloop:
 
 
 def _rounded(fragment: Any, width: int, dtype: jnp.dtype) -> jax.Array:
+    """The left side in ``dtype``, with zeros past its ``width``."""
     fragment = fragment[:, : round_up(width, MMA_K)]
     if width % MMA_K:  # An infinite x would turn a projection's features past the last into NaN.
         fragment = where(column_iota(fragment.shape) < width, fragment, 0)

@@ -10,7 +10,7 @@ from apitensor._primitive.implementation import current_implementation
 
 Capability = tuple[int, int]
 
-_OLDEST = (8, 0)  # the first with asynchronous copies, and with matrix units for bfloat16 and TF32
+_OLDEST = (8, 0)  # the first with asynchronous copies, and with tensor cores for bfloat16 and TF32
 _HOPPER = (9, 0)
 # The shared memory of an SM. Each block that runs on it leaves 1 KB of that to the driver.
 _SHARED_KB = {(8, 0): 164, (8, 7): 164, (9, 0): 228, (10, 0): 228, (10, 3): 228, (11, 0): 228}

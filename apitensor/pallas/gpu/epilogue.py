@@ -1,4 +1,8 @@
-"""Storing fragments to rows that start at any element. They pass through shared memory, shifted as in `windows`."""
+"""The epilogue of a matmul: storing its accumulator to rows that may start at any element.
+
+A thread holds only two adjacent columns of a fragment. So the fragment goes through shared memory, where each row is
+shifted to match its place in the result, as in `unaligned_tiles`, and leaves in aligned vectors of 16 bytes.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -25,7 +29,7 @@ from apitensor.pallas.gpu.ptx.registers import (
 from apitensor.pallas.gpu.ptx.tiles import SWIZZLE_BYTES, Rows
 from apitensor.pallas.gpu.unaligned_tiles import pitch_of
 
-_OUTSIDE = 2**31 - 2**10  # a column
+_OUTSIDE = 2**31 - 2**10  # a column past the end of every row
 
 
 @jax.tree_util.register_dataclass
@@ -41,13 +45,13 @@ class Epilogue:
         return cls(Shared((FRAGMENT_ROWS * pitch,), result.dtype))
 
     def open(self, out: Buffer, start_of: Callable[[jax.Array], jax.Array], rows: Index, columns: Index) -> "RowWriter":
-        """For rows that start anywhere in a flat array."""
+        """A writer for ``rows`` × ``columns`` of a flat array, where row r begins at ``start_of(r)``."""
         return RowWriter(
             self.memory, out, lambda row: (start_of(row),), rows, columns, is_aligned=out.max_length() == 1
         )
 
     def store_rows(self, out: Buffer, rows: Rows, count: Index, piece: Index, fragment: jax.Array) -> None:
-        """``count`` rows of a matrix, and of those a piece as wide as the fragment."""
+        """Store a fragment's first ``count`` rows to ``rows`` of a matrix, as their ``piece``-th piece."""
         width, is_aligned = fragment.shape[1], out.max_length(out.shape[1]) == out.max_length()
         first = piece * width
         columns = jnp.minimum(out.shape[1] - first, width) if out.shape[1] % width else width
@@ -61,19 +65,19 @@ class Epilogue:
 
 
 class _Places(NamedTuple):
-    """In lanes: a place in the outbox, and where that lies in the result for the first columns."""
+    """Strided arrays that say what each thread moves, for a row's first strip."""
 
-    place: jax.Array
-    leading: list[Any]
+    place: jax.Array  # in shared memory
+    leading: list[Any]  # the index in the result, but for its last axis
     last: Any
-    column: Any  # of the window; past every end if the row is not in it
+    column: Any  # within the row that is written, or `_OUTSIDE` if that row does not exist
 
 
 class RowWriter:
-    """Stores 64 rows, from left to right. ``locate`` gives the index of a row's first element.
+    """Stores 64 rows from left to right, a strip at a time. ``locate(row)`` gives the index of a row's first element.
 
-    What overhangs a row's last aligned vector waits in the outbox for the next columns, so only a row's two ends go
-    element by element. All that depends on the rows alone is worked out once.
+    What overhangs a strip's last aligned vector waits in shared memory for the next strip, so only the two ends of a
+    row are stored element by element. All that depends on the rows alone is computed once.
     """
 
     def __init__(
@@ -91,27 +95,27 @@ class RowWriter:
         def places(count: int, step: int) -> _Places:
             row, place = strided_grid_by_warp(count)
             (*leading, last), column = locate(row), place * step - shift(row)
-            in_window = where(row < rows, column, _OUTSIDE)
-            return _Places(row * self._pitch + place * step, leading, last + column, in_window)
+            checked_column = where(row < rows, column, _OUTSIDE)
+            return _Places(row * self._pitch + place * step, leading, last + column, checked_column)
 
         row, column = row_iota((FRAGMENT_ROWS, MMA_N)), column_iota((FRAGMENT_ROWS, MMA_N))
-        self._strip = row * self._pitch + shift(row) + column
+        self._first_columns = row * self._pitch + shift(row) + column
         self._vectors = places(self._width // self._length, self._length)
         self._elements = None if is_aligned else places(self._length, 1)
 
     def write(self, first: Index, fragment: jax.Array) -> None:
-        """The columns from ``first``. All fragments but the last must be whole strips of 128 bytes."""
+        """Store a fragment at column ``first``. Every fragment but the last must be whole strips wide."""
         for left in range(0, fragment.shape[1], self._width):
-            self._write_part(first + left, fragment[:, left : left + self._width])
+            self._write_strip(first + left, fragment[:, left : left + self._width])
 
     def _move(self, places: _Places, first: Index, further: Any, mask: jax.Array, length: int) -> None:
         value = self._memory.load(places.place + further, length=length)
         self._out.store(*places.leading, places.last + (first + further), value=value, mask=mask, length=length)
 
-    def _write_part(self, first: Index, part: jax.Array) -> None:
+    def _write_strip(self, first: Index, part: jax.Array) -> None:
         length, vectors, elements, remaining = self._length, self._vectors, self._elements, self._columns - first
         self._memory.store(
-            extend_columns(self._strip, part.shape[1], 1), value=part, length=2 if self._is_aligned else 1
+            extend_columns(self._first_columns, part.shape[1], 1), value=part, length=2 if self._is_aligned else 1
         )
         sync_warp()
         if elements is not None:

@@ -1,10 +1,10 @@
-"""Products whose left side goes from global memory straight into registers: rows from anywhere, of floats or codes.
+"""A matmul whose left side is gathered from global memory straight into registers: any rows, of floats or packed codes.
 
-Each thread loads whole vectors of its rows of a fragment, which leaves a row's features out of order. A sum does not
-mind that, so the right side is put in the same order.
+Each thread loads whole vectors of the rows that it holds of a fragment, which leaves a row's features out of order. A
+dot product does not depend on that order, so the right side is stored in shared memory in the same one.
 
-Codes can be multiplied as bytes, which takes half the instructions and next to no decoding. Each row of the right side
-then becomes integers of 15 bits, as a row of high bytes and a row of low ones.
+Codes can be multiplied as int8, which takes half the instructions and almost no decoding. Each row of the right side
+is then quantised to 15 bits, and split into two planes: a row of high bytes and a row of low bytes.
 """
 
 import dataclasses
@@ -39,88 +39,90 @@ from apitensor.pallas.gpu.ptx.registers import (
 )
 from apitensor.pallas.gpu.ptx.tiles import MMA_K, Tiles, repeat
 
-_IN_A_ROW = 4  # threads that share a row of a fragment
-_ROWS_AT_ONCE = WARP // _IN_A_ROW
+_LANES_PER_ROW = 4  # of a fragment
+_ROWS_AT_ONCE = WARP // _LANES_PER_ROW
 _DEEPEST_PIECE, _DEEPEST_PIECE_BYTES = 128, 256
-_KEPT_AT_ONCE = 32  # rows
-_WHOLE_BITS = 14  # and a sign
+_STORED_AT_ONCE = 32  # rows
+_MAGNITUDE_BITS = 14  # of a quantised element of the right side, which also has a sign
 _LEAST_EXPONENT = -100
-_DEEPEST_IN_INT32 = 1024  # features, whose high and low sums can be joined without overflow
+_DEEPEST_IN_INT32 = 1024  # With fewer features than this, the two planes' sums combine without overflow.
 
 
 @dataclasses.dataclass(frozen=True)
 class GatheredMatmul:
-    """How rows of ``source`` are multiplied in ``dtype``, each warp taking ``height`` of them: 16, or a multiple."""
+    """How rows of ``source`` are multiplied in ``dtype``. Each warp takes ``height`` of them, a multiple of 16."""
 
     source: Shape
-    bits: int | None  # if it holds codes
+    bits: int | None  # of each code, or None if the source holds floats
     dtype: Any
     height: int
 
     @property
-    def _per_element(self) -> int:
+    def _codes_per_word(self) -> int:
         return WORD_BITS // self.bits if self.bits else 1
 
     @property
     def planes(self) -> int:
-        """The rows that each row of the right side becomes; and the features in each of their elements."""
+        """How many rows each row of the right side becomes. It is also the features in an element of ``dtype``."""
         return 2 if self.dtype == BYTE_PAIRS else 1
 
     @property
     def _length(self) -> int:
-        """Of a vector, in elements of the source."""
-        longest = min(VECTOR_BYTES // self.source.dtype.itemsize, _DEEPEST_PIECE // (_IN_A_ROW * self._per_element))
+        """The length of the vectors that are loaded, in elements of the source."""
+        longest = min(
+            VECTOR_BYTES // self.source.dtype.itemsize, _DEEPEST_PIECE // (_LANES_PER_ROW * self._codes_per_word)
+        )
         return math.gcd(longest, self.source.shape[1])
 
     @property
     def _features(self) -> int:
-        return max(1, self.source.shape[1]) * self._per_element
+        return max(1, self.source.shape[1]) * self._codes_per_word
 
     @property
     def depth(self) -> int:
         """The features in one piece of the summed axis."""
-        deepest = min(_DEEPEST_PIECE, _DEEPEST_PIECE_BYTES * self._per_element // self.source.dtype.itemsize)
+        deepest = min(_DEEPEST_PIECE, _DEEPEST_PIECE_BYTES * self._codes_per_word // self.source.dtype.itemsize)
         even = ceil_div(self._features, ceil_div(self._features, deepest))
-        return round_up(even, max(MMA_K * self.planes, _IN_A_ROW * self._length * self._per_element))
+        return round_up(even, max(MMA_K * self.planes, _LANES_PER_ROW * self._length * self._codes_per_word))
 
     @property
     def pieces(self) -> int:
         return ceil_div(self._features, self.depth)
 
     def scratch(self, rows: int) -> Tiles:
-        """For `keep`."""
+        """Shared memory for that many rows of the right side, with a stage for each piece."""
         shape = rows * self.planes, self.depth // self.planes
         return Tiles.of(Shape(shape, self.dtype), stages=self.pieces, rows=shape[0], width=shape[1])
 
-    def in_bytes(self, right: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Before the launch: the right side for `keep`, and the factor for each row's products."""
+    def quantize_right(self, right: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Run by XLA before the launch: the right side's two planes, and the scale of each row's products."""
         count, bits, right = len(right), self.bits or 8, right.astype(jnp.float32)
         largest = jnp.abs(right).max(1, initial=0)
-        # With a power of two, 16-bit floats stay exact unless they are much smaller than the largest.
+        # The step is a power of two, so 16-bit floats stay exact unless they are much smaller than the largest.
         exponent = jnp.maximum(jnp.frexp(largest)[1], _LEAST_EXPONENT)
-        steps = lax.bitcast_convert_type((exponent + (127 - _WHOLE_BITS)) << 23, jnp.float32)
+        steps = lax.bitcast_convert_type((exponent + (127 - _MAGNITUDE_BITS)) << 23, jnp.float32)
         whole = jnp.pad(
             jnp.round(right / steps[:, None]).astype(jnp.int32),
             ((0, 0), (0, self.pieces * self.depth - right.shape[1])),
         )
-        # By vector, thread, word of the vector, byte and code of the byte; see `_as_bytes`.
-        whole = whole.reshape(count, -1, _IN_A_ROW, self._length, 4, 8 // bits).transpose(0, 1, 3, 5, 2, 4)
+        # The features are (vector, lane, word, byte, code in the byte). Put them in the order that `_as_bytes` leaves.
+        whole = whole.reshape(count, -1, _LANES_PER_ROW, self._length, 4, 8 // bits).transpose(0, 1, 3, 5, 2, 4)
         planes = jnp.stack([(whole + 128) >> 8, whole], axis=1).astype(jnp.int8).reshape(2 * count, -1, 2)
         factors = jnp.where(jnp.isfinite(largest), steps / min(64, 256 >> bits), jnp.nan)
         return lax.bitcast_convert_type(planes, BYTE_PAIRS), factors
 
-    def keep(self, tiles: Tiles, right: Buffer, first: Index, count: Index) -> None:
-        """Fill the tiles with ``count`` rows of ``right``, and then zeros."""
+    def store_right(self, tiles: Tiles, right: Buffer, first: Index, count: Index) -> None:
+        """Fill the tiles with ``count`` rows of ``right`` from ``first`` on, and with zeros after them."""
 
         def fill(step: Any) -> None:
-            (piece, group), (row, column) = div_rem(step, groups), strided_grid(_KEPT_AT_ONCE, THREADS)
-            row, inside = row + group * _KEPT_AT_ONCE, column < self.depth
+            (piece, group), (row, column) = div_rem(step, groups), strided_grid(_STORED_AT_ONCE, THREADS)
+            row, inside = row + group * _STORED_AT_ONCE, column < self.depth
             feature = piece * self.depth + self._feature(paired_column(column, self.dtype))
             values = right.load(first + row, feature, mask=inside & (row < count) & (feature < right.shape[1]))
             tiles.memory.store(tiles.position(piece, row, column), value=convert(values, self.dtype), mask=inside)
 
-        groups = tiles.rows // _KEPT_AT_ONCE
-        sync_threads()  # The last products may still be reading.
+        groups = tiles.rows // _STORED_AT_ONCE
+        sync_threads()  # The last matmuls may still be reading.
         if self.dtype == BYTE_PAIRS:
             repeat(self.pieces, lambda piece: tiles.fetch(piece, right, 2 * first, 2 * count, piece))
             commit_copies()
@@ -129,33 +131,38 @@ class GatheredMatmul:
         wait_for_copies(0)
 
     def _feature(self, column: jax.Array) -> jax.Array:
-        """Of a piece of floats, the one that lands in this column of the fragment."""
-        size = self._length * self._per_element
+        """The feature of a piece that the loads leave in this column of the fragment, unless it is of int8."""
+        size = self._length * self._codes_per_word
         vector, place = div_rem((column >> 3) * 2 + (column & 1), size)
-        return (vector * _IN_A_ROW + (column >> 1 & 3)) * size + place
+        return (vector * _LANES_PER_ROW + (column >> 1 & 3)) * size + place
 
     def result_columns(self, places: jax.Array) -> jax.Array:
-        """For lanes of places in the vectors that `multiply` gives: the rows of the right side."""
+        """The row of the right side that each of ``places`` in the vectors from `multiply` belongs to."""
         thread = steps_and_threads(len(places))[1] & 3
-        return places * _IN_A_ROW + thread if self.planes > 1 else (places >> 1) * MMA_N + thread * 2 + (places & 1)
+        return (
+            places * _LANES_PER_ROW + thread if self.planes > 1 else (places >> 1) * MMA_N + thread * 2 + (places & 1)
+        )
 
     def source_rows(self) -> jax.Array:
-        """Lanes of the rows that a thread takes, among those of its warp."""
+        """Which of its warp's ``height`` rows each thread loads, one in each step."""
         step, thread = steps_and_threads(self.height // _ROWS_AT_ONCE)
         return step * _ROWS_AT_ONCE + ((thread & (WARP - 1)) >> 2)
 
     def start_load(self, source: Buffer, rows: jax.Array, piece: Index = 0) -> jax.Array:
-        """One piece of ``rows``, which are like `source_rows`, as it is stored."""
-        span = self.depth // self._per_element
-        vectors = span // (_IN_A_ROW * self._length)
+        """Load one piece of ``rows``, without decoding it. ``rows`` has the shape of `source_rows`."""
+        span = self.depth // self._codes_per_word
+        vectors = span // (_LANES_PER_ROW * self._length)
         step, thread = steps_and_threads(len(rows) * vectors)
-        column = (div_rem(step, vectors)[1] * _IN_A_ROW + (thread & 3)) * self._length + piece * span
+        column = (div_rem(step, vectors)[1] * _LANES_PER_ROW + (thread & 3)) * self._length + piece * span
         rows = permute_registers(rows, column.shape, np.arange(len(rows)).repeat(vectors))
         mask = None if self.pieces * span == self.source.shape[1] else column < self.source.shape[1]
         return source.load(rows, column, mask=mask, length=self._length)
 
     def _as_bytes(self, words: jax.Array, bits: int) -> jax.Array:
-        """Each word as one for each code of its bytes, which moves to their top. A sign alone stands for 64."""
+        """Unpack codes into int8. The i-th word made from a word has the i-th code of each byte at that byte's top.
+
+        That scales a code by a power of two, which `quantize_right` undoes. A code of one bit becomes ±64.
+        """
         if bits == 8:
             return words
         words, ones = repeat_elements(words, 8 // bits), 0x01010101
@@ -166,8 +173,8 @@ class GatheredMatmul:
         if self.bits and self.dtype == BYTE_PAIRS:
             loaded = as_int16(self._as_bytes(loaded, self.bits))
         elif self.bits:
-            loaded = repeat_elements(loaded, self._per_element)
-            loaded = code_at(loaded, element_iota(loaded.shape) & (self._per_element - 1), self.bits)
+            loaded = repeat_elements(loaded, self._codes_per_word)
+            loaded = code_at(loaded, element_iota(loaded.shape) & (self._codes_per_word - 1), self.bits)
         width = self.depth // self.planes
         order = np.arange(per_thread(loaded.shape)).reshape(-1, 2, width // MMA_N, 2).transpose(0, 2, 1, 3)
         return permute_registers(convert(loaded, self.dtype), (self.height * THREADS // WARP, width), order)
@@ -175,9 +182,10 @@ class GatheredMatmul:
     def multiply(
         self, source: Buffer, rows: jax.Array, loaded: jax.Array, next_rows: jax.Array, tiles: Tiles, precision: Any
     ) -> tuple[jax.Array, jax.Array]:
-        """The products of ``rows`` with the kept ones, and the load that follows. ``loaded`` is their first piece.
+        """Multiply ``rows``, whose first piece is ``loaded``, by the right side, and prefetch that of ``next_rows``.
 
-        The products are lanes with a step for each of a thread's rows, and its `result_columns` in the vector.
+        It returns the products and what it loaded. The products are a strided array, with a step for each of a thread's
+        rows and its `result_columns` in the vector.
         """
 
         def add(piece: Any, state: tuple[Any, jax.Array]) -> tuple[jax.Array, jax.Array]:
@@ -196,7 +204,7 @@ class GatheredMatmul:
             zeros = full((self.height * THREADS // WARP, tiles.rows), 0, acc_dtype(self.dtype))
             acc, loaded = lax.fori_loop(0, self.pieces, add, (zeros, loaded))
         order = np.arange(acc.size // THREADS).reshape(-1, tiles.rows // MMA_N, 2, 2).transpose(0, 2, 1, 3)
-        shape = len(rows), THREADS, tiles.rows // (_IN_A_ROW * self.planes)
+        shape = len(rows), THREADS, tiles.rows // (_LANES_PER_ROW * self.planes)
         if self.planes == 1:
             return permute_registers(acc, shape, order), loaded
         dtype = jnp.int32 if self._features < _DEEPEST_IN_INT32 else jnp.float32

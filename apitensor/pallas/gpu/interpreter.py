@@ -1,6 +1,7 @@
-"""``"interpret"``: a kernel's blocks one after another in plain JAX, with every access to memory checked.
+"""``"interpret"`` for kernels on `Buffer`s: the blocks run one after another in plain JAX, and every access is checked.
 
-Results and shared memory start out as NaN, or as a large negative integer, so that reading them unwritten shows.
+Pallas's own interpreter cannot run inline PTX. Results and shared memory start out as NaN, or as a large negative
+integer, so that reading them before they are written shows.
 """
 
 import dataclasses
@@ -24,14 +25,15 @@ _DROPPING: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
 
 @dataclasses.dataclass(frozen=True)
 class InterpretedBuffer(Buffer):
-    """Its array ends in two more elements: a 0 that masked loads get, and one that stray stores mark.
+    """The twin of `DeviceBuffer`.
 
-    That way no access needs a reduction, of which XLA is slow to compile so many.
+    Its array has two extra elements at the end. The first stays 0, and masked loads read it. A store that is out of
+    bounds or unaligned sets the second. So no check needs a reduction, which XLA is slow to compile in such numbers.
     """
 
     ref: Any  # flat, with the members of a vmap end to end
     member: Index
-    marks: Any  # of stray loads, from all the buffers of a launch
+    marks: Any  # one flag for the whole launch, which a load sets if it is out of bounds or unaligned
 
     def _positions(
         self, index: Sequence[Index], mask: Any, part: Part, shape: tuple[int, ...], length: int
@@ -40,7 +42,7 @@ class InterpretedBuffer(Buffer):
         *leading, last = (lax.broadcast_to_rank(jnp.int32(x), len(shape)) for x in index)
         mask, zero = np.True_ if mask is None else mask, self.ref.shape[0] - 2
         within = lax.broadcasted_iota(jnp.int32, shape, len(shape) - 1) & (length - 1) if length > 1 else 0
-        if len(shape) != 3 and length > 1:  # As on a card, the first of two neighbours decides.
+        if len(shape) != 3 and length > 1:  # As on a GPU, a vector takes the index and mask of its first element.
             pairs = (jnp.broadcast_to(x, shape)[..., ::length] for x in (*leading, last, mask))
             *leading, last, mask = (jnp.repeat(x, length, -1) for x in pairs)
         position, is_inside = jnp.int32(self.member), jnp.ones((), bool)
@@ -100,7 +102,7 @@ def interpret(
     shared: Sequence[Any],
     blocks: int,
 ) -> list[jax.Array]:
-    """Run ``block(number, marks, refs of the operands and results, refs of the shared arrays)`` for each."""
+    """Run ``block(number, marks, refs of the operands and results, refs of the shared arrays)`` for each block."""
 
     def run(refs: Any) -> None:
         marks, arrays, scratch = refs
@@ -118,6 +120,6 @@ def interpret(
     has_strayed = functools.reduce(jnp.logical_or, (x[-1] != 0 for x in (marks, *arrays[len(operands) :], *scratch)))
     complain = functools.partial(jax.pure_callback, functools.partial(_complain, name), Shape((), jnp.bool_))
     has_strayed = lax.cond(has_strayed, complain, lambda: has_strayed)
-    # The results depend on the complaint, or it would be dropped.
+    # The results must depend on the callback, or XLA would drop it.
     finished = zip(arrays[len(operands) :], results, strict=True)
     return [jnp.where(has_strayed, _poison(result), x[:-2]).reshape(result.shape) for x, result in finished]

@@ -1,4 +1,11 @@
-"""One operand that a block keeps in shared memory, multiplied by tiles of another that stream past."""
+"""The mainloop of a matmul in which one operand stays in shared memory while tiles of the other stream past.
+
+copy every piece of the stationary operand          # or, if it is too wide, with each step
+for each tile of the streamed operand:
+    for each piece of the summed axis:              # one step of the pipeline
+        acc += stationary[piece] @ tile[piece]
+    carry = consume(tile, acc, carry)
+"""
 
 import dataclasses
 import itertools
@@ -17,23 +24,24 @@ from apitensor.pallas.gpu.ptx.registers import full
 from apitensor.pallas.gpu.ptx.tiles import SWIZZLE_BYTES, Tile, Tiles, repeat, static
 from apitensor.pallas.gpu.tile_scheduler import PairTile
 
-WIDEST_PIECE = 128  # of a result, whose sums fill a thread's registers
-DEEPEST_PIECE_BYTES = 256  # of the summed axis, for one step
+WIDEST_PIECE = 128  # columns of an accumulator; more would not fit into a thread's registers
+DEEPEST_PIECE_BYTES = 256  # of the summed axis in one step of a pipeline
 
-# An array, its first row and their number.
+# Consecutive rows of an array: the array, the first row and the number of rows.
 Operand = tuple[Buffer, Index, Index]
+Consumer = Callable[[jax.Array, jax.Array, Any], Any]  # (where the tile is, its accumulator, carry) -> carry
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Mainloop:
-    """Scratch memory for products whose summed axis comes in ``pieces``."""
+    """The loop's scratch memory. The summed axis is cut into ``pieces``."""
 
-    kept: Tiles
-    moving: Tiles
+    stationary: Tiles
+    streamed: Tiles
     pieces: int = static()
-    keeps: bool = static()
-    is_dense: bool = static(default=False)  # Its tiles are full, and so many that the matrix units limit the speed.
+    is_resident: bool = static()  # All pieces of the stationary operand fit into shared memory.
+    is_compute_bound: bool = static()  # The tensor cores limit the speed, so copies start during the matmuls.
 
     @classmethod
     def options(
@@ -45,51 +53,59 @@ class Mainloop:
         columns: int,
         stages: int,
         deepest: int = DEEPEST_PIECE_BYTES,
-        is_dense: bool = False,
+        is_compute_bound: bool = False,
     ) -> Iterator["Mainloop"]:
-        """For `row_products`, the best first. If the left side is too wide to keep, it streams past with the right."""
+        """The ways to lay out shared memory for `run_on_rows`, from the fastest to the smallest."""
         width = piece_depth(right.shape[1], right.dtype, deepest)
         pieces = max(1, ceil_div(right.shape[1], width))
-        for keeps, count in itertools.product((True, False), range(stages, 1, -1)):
-            by_tma = is_dense and not keeps
-            kept = Tiles.of(left, stages=pieces if keeps else count, rows=rows, width=width, may_overrun=by_tma)
-            moving = Tiles.of(right, stages=count, rows=columns, width=width, may_overrun=True)
-            yield cls(kept, moving, pieces, keeps, is_dense)
+        for is_resident, count in itertools.product((True, False), range(stages, 1, -1)):
+            by_tma = is_compute_bound and not is_resident
+            stationary = Tiles.of(
+                left, stages=pieces if is_resident else count, rows=rows, width=width, may_overrun=by_tma
+            )
+            streamed = Tiles.of(right, stages=count, rows=columns, width=width, may_overrun=True)
+            yield cls(stationary, streamed, pieces, is_resident, is_compute_bound)
 
     def run(
         self,
         tiles: Index,
         shape: tuple[int, int],
-        fetch_kept: Callable[[Any, Any], None],
-        fetch_moving: Callable[[Any, Any, Any], None],
+        fetch_stationary: Callable[[Any, Any], None],
+        fetch_streamed: Callable[[Any, Any, Any], None],
         arrange: Callable[[Tile, Tile], tuple[Tile, Tile]],
         precision: Any,
-        consume: Callable[[jax.Array, jax.Array, Any], Any],
+        consume: Consumer,
         carry: Any,
     ) -> Any:
-        """``carry = consume(tile, its product, carry)`` for each tile.
+        """Run the loop over ``tiles`` tiles, with accumulators of ``shape``, and return the last carry.
 
-        The others are ``fetch_kept(slot, piece)``, ``fetch_moving(slot, tile, piece)`` and
-        ``arrange(kept, moving)``, which gives the factors.
+        The copies are started by ``fetch_stationary(stage, piece)`` and ``fetch_streamed(stage, tile, piece)``.
+        ``arrange(stationary, streamed)`` returns the left and the right side of the matmul.
         """
-        keeps = self.keeps
+        is_resident = self.is_resident
 
         def fetch(step: jax.Array, stage: jax.Array) -> None:
             tile, piece = div_rem(step, self.pieces) if self.pieces > 1 else (step, 0)
-            fetch_moving(stage, tile, piece)
-            if not keeps:
-                fetch_kept(stage, piece)
+            fetch_streamed(stage, tile, piece)
+            if not is_resident:
+                fetch_stationary(stage, piece)
 
-        def fetch_all_kept() -> None:
-            repeat(self.pieces, lambda piece: fetch_kept(piece, piece))
+        def fetch_all_stationary() -> None:
+            repeat(self.pieces, lambda piece: fetch_stationary(piece, piece))
 
-        filled = [self.moving] if keeps else [self.moving, self.kept]
-        pipeline = Pipeline(tiles * self.pieces, fetch, filled, fetch_all_kept if keeps else None, late=self.is_dense)
+        buffers = [self.streamed] if is_resident else [self.streamed, self.stationary]
+        pipeline = Pipeline(
+            tiles * self.pieces,
+            fetch,
+            buffers,
+            fetch_all_stationary if is_resident else None,
+            overlapped=self.is_compute_bound,
+        )
 
         def add_tile(tile: jax.Array, carry: Any) -> Any:
             def add_piece(piece: Any, acc: jax.Array | None) -> jax.Array:
                 stage = pipeline.wait(step := tile * self.pieces + piece)
-                factors = arrange(self.kept[piece if keeps else stage], self.moving[stage])
+                factors = arrange(self.stationary[piece if is_resident else stage], self.streamed[stage])
                 return matmul(*factors, acc, precision=precision, overlap=pipeline.overlap(step))
 
             if self.pieces == 1:
@@ -98,43 +114,51 @@ class Mainloop:
 
         return lax.fori_loop(0, tiles, add_tile, carry)
 
-    def row_products(
+    def run_on_rows(
         self,
         left: Operand,
         right: Operand,
         precision: Any,
-        consume: Callable[[jax.Array, jax.Array, Any], Any],
+        consume: Consumer,
         carry: Any = None,
     ) -> Any:
-        """``consume(first column, scores, carry)`` along ``left @ right.T``.
+        """``carry = consume(first column, scores, carry)`` for each tile of ``left @ right.T``, from left to right.
 
-        Scores past either count hold anything.
+        Scores past the last row of either operand hold anything.
         """
-        (source, start, count), columns = right, self.moving.rows
+        (source, start, count), columns = right, self.streamed.rows
         return self.run(
             ceil_div(count, columns),
-            (self.kept.rows, columns),
-            lambda stage, piece: self.kept.fetch(stage, *left, piece),
-            lambda stage, tile, piece: self.moving.fetch(
+            (self.stationary.rows, columns),
+            lambda stage, piece: self.stationary.fetch(stage, *left, piece),
+            lambda stage, tile, piece: self.streamed.fetch(
                 stage, source, start + tile * columns, count - tile * columns, piece
             ),
-            lambda kept, moving: (kept, moving.T),
+            lambda stationary, streamed: (stationary, streamed.T),
             precision,
             lambda tile, scores, carry: consume(tile * columns, scores, carry),
             carry,
         )
 
-    def pair_products(
-        self, pair: PairTile, left: Callable[[PairTile], Operand], y: Buffer, *rest: Any
+    def run_on_pair(
+        self,
+        pair: PairTile,
+        left: Callable[[PairTile], Operand],
+        y: Buffer,
+        precision: Any,
+        consume: Consumer,
+        carry: Any = None,
     ) -> tuple[Any, int]:
-        """As `Chain.pair_products`."""
-        return self.row_products(left(pair), (y, pair.y_start + pair.span_start, pair.span_length), *rest), 0
+        """Like `ChainedMainloop.run_on_pair`, but the pipeline drains after each tile."""
+        sides = left(pair), (y, pair.y_start + pair.span_start, pair.span_length)
+        return self.run_on_rows(*sides, precision, consume, carry), 0
 
 
 def piece_width(width: int, dtype: jnp.dtype) -> int:
-    """How many of a result's features one block sums."""
+    """How many of a result's columns one block accumulates."""
     return min(WIDEST_PIECE, round_up(max(width, 1), SWIZZLE_BYTES // dtype.itemsize))
 
 
 def piece_depth(depth: int, dtype: jnp.dtype, deepest: int = DEEPEST_PIECE_BYTES) -> int:
+    """How much of the summed axis one step of a pipeline takes."""
     return max(1, min(depth, deepest // dtype.itemsize))

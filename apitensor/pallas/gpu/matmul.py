@@ -1,4 +1,4 @@
-"""The matmul of two tiles: by wgmma on Hopper, by mma elsewhere, or in exact float32 if asked."""
+"""The matmul of two tiles: by wgmma on Hopper, by mma on other GPUs, or without tensor cores in exact float32."""
 
 from collections.abc import Callable
 from typing import Any
@@ -29,7 +29,7 @@ def _is_exact(dtype: Any, precision: Any) -> bool:
 
 
 def uses_wgmma(dtype: Any, precision: Any) -> bool:
-    """For float32, only if the right side is transposed."""
+    """Whether `matmul` takes wgmma. In float32 it also needs its right side to be transposed."""
     return current_gpu().is_hopper and not _is_exact(dtype, precision)
 
 
@@ -41,14 +41,14 @@ def matmul(
     precision: Any = None,
     overlap: Callable[[], None] | None = None,
 ) -> jax.Array:
-    """``total + left @ right``, as a fragment. ``left`` is a `Tile`, or a fragment that is rounded to right's dtype.
+    """``acc + left @ right``, as a fragment. ``left`` is a `Tile`, or a fragment that is rounded to right's dtype.
 
-    A ``right`` that is not transposed has whole strips. For a fragment and one that is, see `paired_column`. Hopper
-    runs ``overlap`` while it multiplies, and other cards before.
+    A ``right`` that is not transposed must be whole strips wide. One that is transposed meets a fragment's columns in
+    the order of `paired_column`. Hopper runs ``overlap`` while it multiplies, and other GPUs run it first.
     """
     left = left if isinstance(left, Tile) else left.astype(right.dtype)
-    is_single = right.dtype == jnp.float32
-    if uses_wgmma(right.dtype, precision) and (right.is_transposed or not is_single) and not interpreting():
+    is_float32 = right.dtype == jnp.float32
+    if uses_wgmma(right.dtype, precision) and (right.is_transposed or not is_float32) and not interpreting():
         return wgmma(left, right, acc, overlap)
     if overlap is not None:
         overlap()
@@ -60,14 +60,15 @@ def matmul(
             rows, columns = (lax.collapse(lax.bitcast_convert_type(x, jnp.int8), 1) for x in (rows, columns))
         result = jnp.matmul(rows.astype(dtype), columns.astype(dtype).T, precision="highest")
     elif _is_exact(right.dtype, precision):
-        result = _exactly(left, right)
+        result = _without_tensor_cores(left, right)
     else:
-        must_read = isinstance(left, Tile) and (left.is_transposed or (is_single and not right.is_transposed))
+        must_read = isinstance(left, Tile) and (left.is_transposed or (is_float32 and not right.is_transposed))
         return mma(left.read() if must_read else left, right, acc)
     return result if acc is None else acc + result
 
 
-def _exactly(left: Any, right: Tile) -> jax.Array:
+def _without_tensor_cores(left: Any, right: Tile) -> jax.Array:
+    """A sum of outer products in float32, one for each k."""
     rows, columns = left.shape[0], right.shape[1]
 
     def add(factors: jax.Array, k: jax.Array, acc: jax.Array) -> jax.Array:
@@ -79,10 +80,10 @@ def _exactly(left: Any, right: Tile) -> jax.Array:
 
     def add_from_fragment(k: jax.Array, acc: jax.Array) -> jax.Array:
         number, within = div_rem(paired_column(k, right.dtype) if right.is_transposed else k, MMA_N)
-        strip, *others = split_columns(left, MMA_N)
+        group, *others = split_columns(left, MMA_N)
         for index, other in enumerate(others, 1):
-            strip = jnp.where(number == index, other, strip)
-        return add(reduce_rows(jnp.sum, where(column_iota(strip.shape) == within, strip, 0)), k, acc)
+            group = jnp.where(number == index, other, group)
+        return add(reduce_rows(jnp.sum, where(column_iota(group.shape) == within, group, 0)), k, acc)
 
     step = add_from_tile if isinstance(left, Tile) else add_from_fragment
     return lax.fori_loop(0, left.shape[1], step, full((rows, columns), 0, jnp.float32))

@@ -1,4 +1,4 @@
-"""What the threads of a warp or a block work out together."""
+"""Reductions, prefix sums and broadcasts across the threads of a warp or a block, on strided arrays."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -22,7 +22,7 @@ SCAN_SCRATCH = Shared((_MOST_VALUES, _WARPS), jnp.int32)
 
 
 def warp_reduce(operation: Callable[..., jax.Array], values: jax.Array, threads: int) -> jax.Array:
-    """For each step, the sum or maximum of the vectors of each ``threads`` threads of a warp, in all of those."""
+    """For each step, reduce the vectors of every ``threads`` adjacent lanes to one element, which they all get."""
     total = functools.reduce(functools.partial(map_elements, operation), split(values, 2))
     for bit in range(threads.bit_length() - 1):
         total = map_elements(operation, total, shuffle(total, "bfly", 1 << bit))
@@ -35,9 +35,9 @@ warp_sum = functools.partial(warp_reduce, lax.add)
 def block_reduce(
     operation: Callable[..., jax.Array], values: jax.Array, across: int, rows: int, scratch: Buffer
 ) -> jax.Array:
-    """For one step of lanes that lie in rows of ``across`` threads: each ``rows`` rows reduced, in all of them.
+    """Reduce a strided array of one step down its columns, where the threads lie in rows of ``across``.
 
-    ``scratch`` has a row for each thread's vector.
+    Every ``rows`` rows give one result, which all their threads get. ``scratch`` has a row for each thread's vector.
     """
     length, dtype = values.shape[2], values.dtype
     values = convert(values, jnp.float32) if length * dtype.itemsize < 4 else values
@@ -47,7 +47,7 @@ def block_reduce(
     values, first = convert(values, dtype), max(across, WARP)
     if across * rows <= first:
         return values
-    own = thread_index() & ~(first - across)  # The threads of a warp that hold the same share a place.
+    own = thread_index() & ~(first - across)  # Lanes that now hold equal values use one row of the scratch.
     sync_threads()  # Some threads may still be reading the last result.
     scratch.store(own, 0, value=values, mask=own == thread_index(), length=length)
     sync_threads()
@@ -57,19 +57,22 @@ def block_reduce(
     return parts[0]
 
 
-def _announce(values: Sequence[jax.Array], column: jax.Array | int, mask: jax.Array, scratch: Buffer) -> None:
-    sync_threads()  # Some threads may still be reading the last announcement.
+def _publish(values: Sequence[jax.Array], column: jax.Array | int, mask: jax.Array, scratch: Buffer) -> None:
+    sync_threads()  # Some threads may still be reading the last values.
     for row, x in enumerate(values):
         scratch.store(row, column, value=lax.bitcast_convert_type(x, jnp.int32), mask=mask)
     sync_threads()
 
 
 def block_scan(values: Sequence[jax.Array], scratch: Buffer) -> list[tuple[jax.Array, jax.Array]]:
-    """For each of some single 32-bit values: the sums over the threads before each thread, and the sum over all."""
+    """For each of ``values``, its exclusive prefix sum over the block's threads, and its total as a scalar.
+
+    Each is a strided array with one int32 or float32 in a thread. ``scratch`` is a `SCAN_SCRATCH`.
+    """
     if interpreting():
         return [(sums - x, sums[0, -1, 0]) for x in values for sums in [lax.cumsum(x, axis=1)]]
     warp, within, results = thread_index() >> 5, [*map(warp_scan, values)], []
-    _announce(within, warp, thread_index() & (WARP - 1) == WARP - 1, scratch)
+    _publish(within, warp, thread_index() & (WARP - 1) == WARP - 1, scratch)
     for row, (x, sums) in enumerate(zip(values, within, strict=True)):
         totals = [lax.bitcast_convert_type(scratch.load(row, other), x.dtype) for other in range(_WARPS)]
         before = sum((where(warp > other, totals[other], 0) for other in range(_WARPS - 1)), start=sums - x)
@@ -78,8 +81,8 @@ def block_scan(values: Sequence[jax.Array], scratch: Buffer) -> list[tuple[jax.A
 
 
 def block_broadcast(values: Sequence[jax.Array], chosen: jax.Array, scratch: Buffer) -> list[jax.Array]:
-    """As scalars, the values of the one thread that is chosen."""
+    """The 32-bit ``values`` of the one thread in which ``chosen`` is true, as scalars."""
     if interpreting():
         return [x[0, jnp.argmax(chosen), 0] for x in values]
-    _announce(values, 0, chosen, scratch)
+    _publish(values, 0, chosen, scratch)
     return [lax.bitcast_convert_type(scratch.load(row, 0), x.dtype) for row, x in enumerate(values)]

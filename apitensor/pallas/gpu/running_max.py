@@ -1,4 +1,4 @@
-"""Running maxima in lanes, and if wanted the positions that gave them."""
+"""Running maxima in strided arrays, with their argmax if it is wanted. `update_max` folds in new values."""
 
 from collections.abc import Sequence
 
@@ -22,7 +22,7 @@ def select_max(condition: jax.Array, chosen: RunningMax, other: RunningMax) -> R
 
 
 def merge_max(old: RunningMax, new: RunningMax) -> RunningMax:
-    """Of equal values the lower position wins, and beside a NaN the new one."""
+    """The larger of the two. Of equal values the lower position wins, and beside a NaN the new position does."""
     positions = [
         where((old[0] > new[0]) | ((old[0] == new[0]) & (kept < other)), kept, other)
         for kept, other in zip(old[1:], new[1:], strict=True)
@@ -31,9 +31,10 @@ def merge_max(old: RunningMax, new: RunningMax) -> RunningMax:
 
 
 def warp_merge_max(best: RunningMax, distances: Sequence[int]) -> RunningMax:
-    """Over the threads whose numbers differ by those bits, from the highest. The result has a step for each value.
+    """Merge the maxima of the lanes whose numbers differ by the bits in ``distances``, which go from the highest down.
 
-    Each exchange halves a thread's vector while it can, and the thread with the bit set keeps the second half.
+    This is a reduce-scatter. While a vector has several elements, each shuffle halves it, and the lane with the bit
+    set keeps the second half. The result has a step for each element that is left.
     """
     for distance in distances:
         own = given = best

@@ -1,4 +1,7 @@
-"""Filling the rows of a result that no sequence owns. All the blocks of the kernel that makes the result share it."""
+"""Filling the spare rows of a result: those past its last sequence.
+
+The blocks of the kernel that computes the result share this work, which saves a launch.
+"""
 
 import math
 
@@ -24,11 +27,11 @@ def blocks_to_fill(result: jax.ShapeDtypeStruct) -> int:
 
 
 def fill_spare(out: Buffer, first_row: jax.Array, valid: jax.Array, block: jax.Array, blocks: int) -> None:
-    """This block's share of ``out[first_row:] = 0``, or of NaN if the offsets are not ``valid``."""
+    """Do this block's share of ``out[first_row:] = 0``. The value is NaN if the offsets are not ``valid``."""
     value = map_elements(lambda valid: jnp.where(valid, np.zeros((), out.dtype), missing_value(out.dtype)), valid)
     length = out.max_length(*out.shape[1:])
 
-    def share(count: jax.Array, size: int) -> jax.Array:
+    def turns(count: jax.Array, size: int) -> jax.Array:
         return ceil_div(jnp.maximum(ceil_div(count, size) - block, 0), blocks)
 
     if len(out.shape) == 1:
@@ -42,7 +45,7 @@ def fill_spare(out: Buffer, first_row: jax.Array, valid: jax.Array, block: jax.A
             mask=(at >= first_row) & (at < where(is_head, jnp.minimum(start, end), len(out))) & (block == 0),
         )
 
-        @pl.loop(0, share(jnp.maximum(end - start, 0), THREADS * length))
+        @pl.loop(0, turns(jnp.maximum(end - start, 0), THREADS * length))
         def _(step: jax.Array) -> None:
             at = start + ((step * blocks + block) * THREADS + thread_index()) * length
             out.store(at, value=value, mask=at < end, length=length)
@@ -52,7 +55,7 @@ def fill_spare(out: Buffer, first_row: jax.Array, valid: jax.Array, block: jax.A
     across = min(power_of_two_from(width // length), THREADS)
     rows = THREADS // across
 
-    @pl.loop(0, share(len(out) - first_row, rows))
+    @pl.loop(0, turns(len(out) - first_row, rows))
     def _(step: jax.Array) -> None:
         row, vector = strided_grid(rows, across)
         row += first_row + (step * blocks + block) * rows

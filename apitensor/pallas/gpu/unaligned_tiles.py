@@ -1,6 +1,7 @@
-"""Windows whose rows start at any element, on their way to the registers.
+"""Tiles of a matrix whose rows start at any element, on their way through shared memory into registers.
 
-In shared memory each row is shifted as it is in its array, so that all but its ends move in aligned vectors.
+Each row keeps, in shared memory, the misalignment that it has in its array. So it is copied in aligned vectors, and
+the shift is undone when it is read. `Epilogue` does the reverse.
 """
 
 import dataclasses
@@ -26,7 +27,7 @@ from apitensor.pallas.gpu.ptx.tiles import static
 
 
 class Submatrix(NamedTuple):
-    """Part of a matrix that lies in a flat array. It may reach past the patch that takes it."""
+    """Part of a matrix that lies in a flat array. It may be larger than the tile that is fetched from it."""
 
     first: jax.Array
     stride: jax.Array
@@ -38,14 +39,14 @@ class Submatrix(NamedTuple):
 
 
 def pitch_of(columns: int, dtype: jnp.dtype) -> int:
-    """Room for the shift, which also spreads the rows over the banks."""
+    """The row stride in shared memory. One more vector makes room for the shift, and avoids bank conflicts."""
     return columns + VECTOR_BYTES // dtype.itemsize
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class UnalignedTiles:
-    """Scratch memory that takes ``rows`` × ``columns`` of a `Submatrix` into each of its slots."""
+    """Scratch memory with ``rows`` × ``columns`` of a `Submatrix` for each stage of a pipeline."""
 
     memory: Any
     stages: int = static()
@@ -59,15 +60,15 @@ class UnalignedTiles:
     def _row_start(self, stage: Index, row: jax.Array) -> jax.Array:
         return (stage * self.rows + row) * pitch_of(self.columns, self.memory.dtype)
 
-    def fetch(self, stage: Index, source: Buffer, window: Submatrix, down: Index = 0, right: Index = 0) -> None:
-        """Start to copy, from a row and a column that are multiples of 8. What lies outside the window will be 0."""
-        length, distance = source.max_length(), down * window.stride + right
-        rows, columns = window.rows - down, jnp.minimum(window.columns - right, self.columns)
+    def fetch(self, stage: Index, source: Buffer, matrix: Submatrix, down: Index = 0, right: Index = 0) -> None:
+        """Start to copy the tile at row ``down`` and column ``right``, both multiples of 8. Past the matrix it is 0."""
+        length, distance = source.max_length(), down * matrix.stride + right
+        rows, columns = matrix.rows - down, jnp.minimum(matrix.columns - right, self.columns)
 
         def copy(row: jax.Array, place: Any, mask: jax.Array | None = None) -> None:
-            column = place - (window.start_of(row) & (length - 1))
+            column = place - (matrix.start_of(row) & (length - 1))
             count = where(row < rows, jnp.clip(columns - column, 0, length), 0)
-            at = window.start_of(row) + column + distance
+            at = matrix.start_of(row) + column + distance
             self.memory.copy(self._row_start(stage, row) + place, source, at, count=count, length=length, mask=mask)
 
         row, vector = strided_grid(self.rows, self.columns // length)
@@ -76,12 +77,12 @@ class UnalignedTiles:
             row = strided_iota(max(self.rows, THREADS))
             copy(row, self.columns, row < self.rows)
 
-    def read(self, stage: Index, source: Buffer, window: Submatrix, *, transposed: bool = False) -> jax.Array:
-        """What was fetched, as a fragment."""
+    def read(self, stage: Index, source: Buffer, matrix: Submatrix, *, transposed: bool = False) -> jax.Array:
+        """Load a fetched tile into registers, as a fragment."""
         shape = (self.columns, self.rows) if transposed else (self.rows, self.columns)
         row, column = (row_iota((shape[0], MMA_N)), column_iota((shape[0], MMA_N)))[:: -1 if transposed else 1]
-        # The shifts repeat every eight rows, so those of one strip serve for all.
-        first = self._row_start(stage, row) + (window.start_of(row) & (source.max_length() - 1)) + column
+        # The shifts repeat every 8 rows, so the positions of the fragment's first 8 columns give all the others.
+        first = self._row_start(stage, row) + (matrix.start_of(row) & (source.max_length() - 1)) + column
         return self.memory.load(
             extend_columns(first, shape[1], pitch_of(self.columns, source.dtype) if transposed else 1)
         )

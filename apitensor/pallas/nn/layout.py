@@ -14,21 +14,21 @@ from apitensor.pallas.gpu.ptx.unaligned_vectors import SHORTEST_BYTES
 
 class Tuning(NamedTuple):
     steps: int  # vectors of each array that a thread has in flight
-    blocks_per_sm: int = 0  # blocks, where each could sum many rows
+    blocks_per_sm: int = 0  # the blocks to aim at, when each sums over many rows
     length: int = VECTOR_BYTES  # the most elements in a vector
     widest: int = THREADS  # threads along a row
 
 
 # Tuned on an H100 and an H200, on the benchmark's workloads. With many arrays, as in an LSTM, registers run short.
 _STREAMING, _STREAMING_MANY, _STREAMING_UNALIGNED = Tuning(2), Tuning(1), Tuning(1, length=4)
-# Narrow tiles make more blocks than run at once for the same partial sums, which evens out the multiprocessors' loads.
+# Narrow tiles make more blocks than run at once for the same partial sums, which evens out the loads of the SMs.
 _SUMMING = Tuning(4, blocks_per_sm=16, widest=WARP)
 _SUMMING_MANY = Tuning(1, blocks_per_sm=4, length=4, widest=WARP)
 _SUMMING_UNALIGNED = Tuning(1, blocks_per_sm=12, length=4, widest=WARP)
-# By the size of an element. A sine needs many registers, for the sake of huge arguments.
+# The keys are the bytes of an element. A sine needs many registers, for the range reduction of huge arguments.
 _SUMMING_SINES = {2: Tuning(2, blocks_per_sm=16, widest=WARP), 4: Tuning(1, blocks_per_sm=64, widest=WARP)}
 _MANY_ARRAYS = 6
-_FEWEST_SUMMED_ROWS = 16  # by a block, or its share of the sums would add much to the traffic
+_FEWEST_SUMMED_ROWS = 16  # in a block; with fewer, its partial sums would add much to the traffic
 _LARGEST_WASTE = 1.13  # the width that a row's tiles cover, over the row's own
 _SECTOR_BYTES = 32
 
@@ -44,7 +44,7 @@ class Layout(NamedTuple):
     size: int = 0  # if rows are folded, the number of elements, which may end within the last row
 
     def stored_shape(self, port: Port, pattern: Pattern, repeats: tuple[int, ...]) -> list[int]:
-        """The shape in memory, with the parts as the axis before the last. Where it does not vary, ``repeats``."""
+        """An array's shape in memory, with its parts before the last axis. It has ``repeats`` where it is fixed."""
         *outer, last = (size if varies else n for size, varies, n in zip(self.shape, pattern, repeats, strict=True))
         return [*outer, port.parts, last]
 
@@ -54,7 +54,7 @@ class Tiling(NamedTuple):
     across: int  # threads along a row
     steps: int
     grid: tuple[int, ...]  # blocks along each axis
-    overlaps: bool  # For unaligned rows: the last of each `summing` threads repeats the vector of the next.
+    overlaps: bool  # For `store_unaligned`: the last of every `summing` threads repeats the next one's vector.
 
     @property
     def height(self) -> int:
@@ -70,8 +70,8 @@ class Tiling(NamedTuple):
         return min(self.across, WARP)
 
     @property
-    def shares(self) -> tuple[int, ...]:
-        """How many shares a sum along each axis is stored in."""
+    def partials(self) -> tuple[int, ...]:
+        """How many partial sums a sum along each axis is stored in."""
         *outer, rows, columns = self.grid
         return *outer, rows, columns * self.across // self.summing
 

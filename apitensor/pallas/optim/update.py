@@ -1,7 +1,11 @@
-"""An optimiser's update of many leaves in one launch.
+"""An optimiser's update of many leaves in one multi-tensor launch. Bound by memory.
 
-A block owns one tile of one leaf. It reads the gradient, the parameters and the state once and writes the last two
-once, so memory bandwidth is the limit. Elements that share a scale lie in neighbouring threads of one warp.
+    each leaf: a gradient, a parameter and the state that is kept, all flat    # 8-bit state also has scales
+
+    a block owns 1,024 elements of one leaf
+    load the gradient, the parameter and the state; apply the formula; store the last two, in place if allowed
+
+Elements that share a scale lie in adjacent lanes of one warp, so shuffles find their maximum.
 """
 
 import dataclasses
@@ -22,20 +26,20 @@ from apitensor.pallas.gpu.ptx.elementwise import map_elements
 from apitensor.pallas.gpu.ptx.multi_tensor import TensorList, launch_multi_tensor
 from apitensor.pallas.gpu.ptx.registers import broadcast, element_iota, full, split, where
 from apitensor.pallas.gpu.reductions import warp_reduce
-from apitensor.pallas.optim.tile import Tile
+from apitensor.pallas.optim.leaf_tile import LeafTile
 
 # In elements. Tuned on an H200, with AdamW on GPT-2, ResNet-50 and 448 adapter matrices.
 _TILE = 1024
-_VECTOR_WITH_SCALES = 8  # Each thread works out a scale for each of its vectors.
+_VECTOR_WITH_SCALES = 8  # A thread computes one scale for each vector, so longer vectors cost less.
 
 Decayed = bool | Sequence[int]
 
 
 @dataclasses.dataclass(frozen=True)
 class _Elements:
-    """What a formula needs of a tile in which each ``sharing`` neighbours have one scale."""
+    """The formula's view of a tile, in which every ``sharing`` adjacent elements have one scale."""
 
-    tile: Tile
+    tile: LeafTile
     sharing: int
 
     def each(self, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -53,7 +57,7 @@ class _Elements:
         return broadcast(warp_reduce(lax.max, integers, self.sharing // self.tile.length), self.tile.length)
 
     def load(self, buffers: Sequence[Buffer]) -> list[jax.Array]:
-        """Those that hold scales come last."""
+        """The buffers of scales must come last."""
         tile, own = self.tile, [x for x in buffers if len(x) == _TILE]
         scales = [
             x.load(quotient(tile.starts, self.sharing), mask=tile.starts < tile.count) for x in buffers[len(own) :]
@@ -69,8 +73,10 @@ class _Elements:
 
 
 def _edges(decayed: Sequence[Decayed], gradients: TensorList) -> np.ndarray:
-    """Where decay starts and stops in turn: a row of blocks, a row of positions in their tiles, and a row that tells
-    where each block's edges end. The columns are a power of two, and the last is past every block.
+    """The positions at which weight decay starts and stops in turn, as a table with a column for each.
+
+    Its rows are the edge's block, its position in that block's tile, and the column after that block's last edge. The
+    columns are padded to a power of two with edges past every block, for a binary search.
     """
     firsts = gradients.first_blocks()
     found: list[tuple[int, int]] = []
@@ -84,7 +90,7 @@ def _edges(decayed: Sequence[Decayed], gradients: TensorList) -> np.ndarray:
 
 
 def _is_decayed(block: jax.Array, positions: jax.Array, edges: Buffer) -> jax.Array:
-    """By whether the number of edges up to an element is odd."""
+    """An element is decayed if an odd number of edges lie at or before it."""
     before = jnp.zeros((), jnp.int32)
     for level in reversed(range(edges.shape[1].bit_length() - 1)):
         further = before + np.int32(1 << level)
@@ -110,7 +116,7 @@ def update(
 ) -> list[jax.Array]:
     """Leaf by leaf, ``formula(elements, scalars, decayed, *leaf)``: a result of ``dtype``, and what is kept anew.
 
-    A leaf is a gradient, a parameter or None, and what is kept, each element of which serves ``sharing`` neighbours.
+    A leaf is a gradient, a parameter or None, and what is kept, each element of which serves ``sharing`` adjacent ones.
     ``decayed`` is a flag for each leaf, or the positions in it where decay starts and stops in turn.
     """
     most_shared = max(sharing, default=1)
@@ -119,26 +125,27 @@ def update(
     kept = [TensorList([leaf[2][i] for leaf in flat], _TILE // shared) for i, shared in enumerate(sharing)]
     has_params, is_uniform = leaves[0][1] is not None, set(decayed) in ({True}, {False})
 
-    # What is reused is read from its result.
-    sources = [gradients, *[parameters] * (has_params and not reuse_params), *([] if reuse_kept else kept)]
-    tables = [jnp.stack(scalars), *([] if is_uniform else [jnp.asarray(_edges(decayed, gradients))])]
-    results = [_result(parameters if reuse_params else gradients, dtype, reuse_params)]
-    results += [_result(x, x.arrays[0].dtype, reuse_kept) for x in kept]
+    # What is updated in place is read from its result.
+    sources = gradients, parameters if has_params and not reuse_params else None, [] if reuse_kept else kept
+    tables = jnp.stack(scalars), None if is_uniform else jnp.asarray(_edges(decayed, gradients))
+    result = _result(parameters if reuse_params else gradients, dtype, reuse_params)
+    results = [result, [_result(x, x.arrays[0].dtype, reuse_kept) for x in kept]]
 
-    def kernel(block: jax.Array, count: jax.Array, *buffers: Buffer) -> None:
-        (gradient, *read), (numbers, *edges) = buffers[: len(sources)], buffers[len(sources) : -len(results)]
-        written = buffers[-len(results) :]
-        own = [x for x in (gradient, *read, *written) if len(x) == _TILE]
-        tile = Tile(own, count, [g.size for g, *_ in flat], least=min(most_shared, _VECTOR_WITH_SCALES))
+    def kernel(block: jax.Array, count: jax.Array, sources: Any, tables: Any, out: Buffer, new_kept: Any) -> None:
+        (gradient, parameter, old_kept), (numbers, edges), written = sources, tables, [out, *new_kept]
+        read = jax.tree.leaves([gradient, out if reuse_params else parameter, new_kept if reuse_kept else old_kept])
+        own = [x for x in (*read, *written) if len(x) == _TILE]
+        tile = LeafTile(own, count, [g.size for g, *_ in flat], min_length=min(most_shared, _VECTOR_WITH_SCALES))
         elements = _Elements(tile, most_shared)
         c = [numbers.load(i) for i in range(len(numbers))]
-        g, *old = elements.load([gradient, *written[:reuse_params], *read, *written[1:] * reuse_kept])
+        g, *old = elements.load(read)
         p = old.pop(0) if has_params else None
-        decays = decayed[0] if is_uniform else _is_decayed(block, elements.positions(), *edges)
+        decays = decayed[0] if is_uniform else _is_decayed(block, elements.positions(), edges)
         for buffer, value in zip(written, formula(elements, c, decays, g, p, old), strict=True):
             elements.store(buffer, value)
 
-    outputs = zip(*launch_multi_tensor("update", kernel, [*sources, *tables], results), strict=True)
+    new_results, new_kept = launch_multi_tensor("update", kernel, [sources, tables], results)
+    outputs = zip(new_results, *new_kept, strict=True)
     return [
         x.reshape(like.shape)
         for new, (g, _, old) in zip(outputs, leaves, strict=True)

@@ -1,4 +1,8 @@
-"""What the kernels that multiply share: the sizes of pieces, the rows of a projection, and the activation."""
+"""What the kernels of `match` and `topk` share: the rows of a projection, their mainloop, and the activation.
+
+The projection is ``x @ w``, with a row for each token of x and each channel. It is stored token by token, while the
+rows of a pair's match matrix go channel by channel.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -23,7 +27,7 @@ def has_long_x(shape: PairShape, pairs: int) -> bool:
 
 
 def projection_rows(pair: PairTile, first: Index, channels: int) -> Rows:
-    """Where rows of a pair's matrix, which go channel by channel, lie in the projection, which goes token by token."""
+    """The rows of the projection that belong to the rows of a pair's matrix from ``first`` on."""
     if channels == 1:
         return pair.x_start + first
 
@@ -35,11 +39,12 @@ def projection_rows(pair: PairTile, first: Index, channels: int) -> Rows:
 
 
 def as_operands(captured: Sequence[jax.Array]) -> list[jax.Array]:
-    """Scalars, as `activator` reads them."""
+    """The scalars that an activation captured, as arrays that `activator` can load."""
     return [x[None] for x in captured]
 
 
 def activator(activation: ScalarFunction | None, captured: Sequence[Buffer]) -> Callable[[jax.Array], jax.Array]:
+    """The activation as a function of a tile's float32 scores."""
     scalars = [x.load(0) for x in captured]
     return lambda scores: (
         scores if activation is None else convert(evaluate(activation, *scalars, scores)[0], jnp.float32)
@@ -47,14 +52,14 @@ def activator(activation: ScalarFunction | None, captured: Sequence[Buffer]) -> 
 
 
 def mainloop_options(projection: Any, y: Any, tiling: Tiling) -> Iterator[Mainloop | ChainedMainloop]:
-    """For the products of `projected_rows` with y."""
+    """The mainloops that can multiply `projected_rows` by y, from the fastest to the smallest."""
     if y.dtype.itemsize == 2 and 0 < y.shape[1] <= WIDEST_PIECE:
         mainloops = list(ChainedMainloop.options(projection, y, stages=tiling.stages))
-        if mainloops[0].tiles.barriers:  # Plain copies gain nothing from a chain.
+        if mainloops[0].tiles.barriers:  # Chaining pays only with TMA.
             return iter(mainloops)
     return Mainloop.options(projection, y, rows=tiling.rows, columns=tiling.columns, stages=tiling.stages)
 
 
 def projected_rows(projection: Buffer, channels: int) -> Callable[[PairTile], Operand]:
-    """A tile of a pair's projection, which goes token by token."""
+    """For each tile, the rows of its pair's projection from the tile's first on, in the order of storage."""
     return lambda pair: (projection, pair.x_start * channels + pair.first, pair.x_length * channels - pair.first)

@@ -1,9 +1,13 @@
-"""An elementwise function of windows, written into a window.
+"""An elementwise function of windows, written into a window. Bound by memory.
 
-A block owns a few hundred consecutive vectors of the destination, across the ends of rows. It reads the same elements
-of each source and writes once, so memory traffic limits the speed, provided that threads move 16 aligned bytes at a
-time. So each row's vectors are laid on the destination's cache lines, whatever its start, and a source that is aligned
-otherwise is shifted in registers. Only the ends of a row, and rows that are not contiguous, go element by element.
+    each window: [..., columns] in a flat array, with any strides and traced starts
+
+    a block owns a few hundred consecutive vectors of the destination, across the ends of rows
+    load the same elements of each source; apply the function; store
+
+Full bandwidth needs aligned accesses of 16 bytes. So each row's vectors are laid on the destination's cache lines,
+wherever the row starts, and a source with another alignment is shifted in registers. Only the ends of a row, and rows
+that are not contiguous, go element by element.
 """
 
 import functools
@@ -30,8 +34,8 @@ from apitensor.pallas.slices.layout import Address, Layout, known_shift, lay_out
 
 # Tuned on an H100, on the benchmark's windows.
 _STEPS = {"reading": 2, "filling": 2, "by element": 8}  # vectors for each thread
-_ALIGNMENTS = (128, 32)  # a cache line, and a sector of it
-_FEWEST_IN_A_ROW = 8  # of those, so that aligning it wastes little
+_ALIGNMENTS = (128, 32)  # the bytes of a cache line, and of a sector
+_FEWEST_IN_A_ROW = 8  # A row is aligned to one of those only if it spans so many, or it would waste threads.
 _QUICKLY_COPIED = 2**23  # bytes
 
 
@@ -67,24 +71,24 @@ def _launch(
     if compute is None:
         layout, compute = layout._replace(addresses=layout.addresses[-2:]), lambda x: x
     *sources, destination = layout.addresses
-    cut, index_dtype = _Cut(plan, layout, accessed, members), position_dtype(plan, arrays)
+    tiling, index_dtype = _Tiling(plan, layout, accessed, members), position_dtype(plan, arrays)
 
     def kernel(block: jax.Array, buffers: list[Buffer], start_buffers: list[Buffer], out: Buffer) -> None:
         buffers, positions = [out] * in_place + buffers, [buffer.load(0) for buffer in start_buffers]
-        vectors = _Vectors(plan, layout, cut, [x.shape for x in arrays], positions, block.astype(index_dtype))
-        if cut.ends_first:
+        vectors = _Vectors(plan, layout, tiling, [x.shape for x in arrays], positions, block.astype(index_dtype))
+        if tiling.ends_first:
             vectors.prefetch_ends(out, destination)
         loading = [vectors.start_load(buffers[source.array], source) for source in sources]
         value, (mask, part) = compute(*(finish() for finish in loading)), vectors.inside
         if not in_place and plan.may_leave:
             value, (mask, part) = vectors.missing_outside(value), vectors.existing
-        out.store(vectors.positions(destination), value=value, mask=mask, length=cut.length, part=part)
+        out.store(vectors.positions(destination), value=value, mask=mask, length=tiling.length, part=part)
 
     flat = [x.ravel() for x in arrays]
     written = InPlace(flat.pop(0)) if in_place else jax.ShapeDtypeStruct((result.size,), dtype)
     with jax.enable_x64(jax.enable_x64.value or index_dtype == int64):
         operands = jax.tree.map(_apart, (flat, [x.reshape(1) for x in starts]))
-        return launch("slices_apply", kernel, operands, written, blocks=cut.blocks).reshape(result.shape)
+        return launch("slices_apply", kernel, operands, written, blocks=tiling.blocks).reshape(result.shape)
 
 
 def _apart(x: jax.Array) -> jax.Array:
@@ -92,8 +96,8 @@ def _apart(x: jax.Array) -> jax.Array:
     return lax.optimization_barrier(x) if x.nbytes < _QUICKLY_COPIED else x
 
 
-class _Cut:
-    """How the rows are cut into vectors, and what is known of those beforehand."""
+class _Tiling:
+    """How the rows are cut into vectors, and what is known of their alignment at compile time."""
 
     def __init__(self, plan: Plan, layout: Layout, arrays: Sequence[Any], members: int) -> None:
         *sources, destination = layout.addresses
@@ -113,28 +117,30 @@ class _Cut:
         self.period = next((period for period in periods if _FEWEST_IN_A_ROW * period <= columns), length)
         self.length, self.head = length, known_shift(destination, None, self.period)
         self.shifts = {x: known_shift(x, destination, length) for x in moving}
-        self.in_a_row = round_up(columns + (self.period - 1 if self.head is None else self.head), self.period) // length
+        self.vectors_per_row = (
+            round_up(columns + (self.period - 1 if self.head is None else self.head), self.period) // length
+        )
         self.steps = _STEPS["by element" if length == 1 else "reading" if moving else "filling"]
-        self.steps = min(self.steps, ceil_div(self.rows * self.in_a_row, THREADS))
-        self.blocks = ceil_div(self.rows * self.in_a_row, self.steps * THREADS)
+        self.steps = min(self.steps, ceil_div(self.rows * self.vectors_per_row, THREADS))
+        self.blocks = ceil_div(self.rows * self.vectors_per_row, self.steps * THREADS)
         self.ends_first = self.has_parts and not moving and self.period > length
 
     def locate(self, number: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """A vector's row, and its place in that."""
+        """The row of the vector with this number, and its index in that row."""
         if not self.ends_first:
-            return div_rem(number, self.in_a_row)
-        # Writing part of a sector makes the GPU read it. Scattered among nothing but writes, such reads stall the bus,
-        # so the periods in which a row can start or end all go first, and ask for those sectors at once.
+            return div_rem(number, self.vectors_per_row)
+        # Writing part of a sector makes the GPU read it first. In a fill, such reads among the writes stall the bus.
+        # So the three periods in which a row can start or end are numbered first, and their sectors are prefetched.
         group = self.period // self.length
         ends = 3 * group * self.rows
         end_row, end = div_rem(number, 3 * group)
-        row, middle = div_rem(jnp.maximum(number - ends, 0), self.in_a_row - 3 * group)
-        end += where(end < group, 0, self.in_a_row - 3 * group).astype(end.dtype)
+        row, middle = div_rem(jnp.maximum(number - ends, 0), self.vectors_per_row - 3 * group)
+        end += where(end < group, 0, self.vectors_per_row - 3 * group).astype(end.dtype)
         return where(number < ends, end_row, row), where(number < ends, end, middle + group)
 
 
 class _Vectors:
-    """One block's vectors, as lanes. ``existing`` and ``inside`` are a mask and a `Part` each.
+    """One block's vectors, as strided arrays. ``existing`` and ``inside`` are a mask and a `Part` each.
 
     They say which elements are in the space, and which of those have every window inside its array.
     """
@@ -143,30 +149,32 @@ class _Vectors:
         self,
         plan: Plan,
         layout: Layout,
-        cut: _Cut,
+        tiling: _Tiling,
         shapes: Sequence[Any],
         starts: Sequence[jax.Array],
         block: jax.Array,
     ) -> None:
-        self._cut, self._starts, self._dtype, self._columns = cut, starts, block.dtype, layout.shape[-1]
-        row, place = cut.locate(block * (cut.steps * THREADS) + strided_iota(cut.steps * THREADS).astype(block.dtype))
+        self._tiling, self._starts, self._dtype, self._columns = tiling, starts, block.dtype, layout.shape[-1]
+        row, place = tiling.locate(
+            block * (tiling.steps * THREADS) + strided_iota(tiling.steps * THREADS).astype(block.dtype)
+        )
         self._coordinates = unravel(row, layout.shape[:-1])
-        head = self._row_start(layout.addresses[-1]) & (cut.period - 1) if cut.head is None else cut.head
-        self._column = place * cut.length - head
+        head = self._row_start(layout.addresses[-1]) & (tiling.period - 1) if tiling.head is None else tiling.head
+        self._column = place * tiling.length - head
         limits, self._exists = bounds(plan, shapes, starts, block.dtype)
         within = [
             (coordinate >= limits[axis][0]) & (coordinate < limits[axis][1])
             for coordinate, axis in zip(self._coordinates, layout.axes, strict=False)
             if axis in limits
         ]
-        self._row_inside: Any = all_of(row < cut.rows, self._exists, *within)
-        self.existing = self._between(row < cut.rows, 0, layout.shape[-1])
+        self._row_inside: Any = all_of(row < tiling.rows, self._exists, *within)
+        self.existing = self._between(row < tiling.rows, 0, layout.shape[-1])
         self.inside = self._between(self._row_inside, *limits.get(layout.axes[-1], (0, layout.shape[-1])))
 
     def _between(self, rows: Any, low: Any, high: Any) -> tuple[jax.Array, Part]:
-        if not self._cut.has_parts:
+        if not self._tiling.has_parts:
             return rows & (self._column >= low) & (self._column < high), None
-        first, end = (jnp.clip(limit - self._column, 0, self._cut.length).astype(jnp.int32) for limit in (low, high))
+        first, end = (jnp.clip(limit - self._column, 0, self._tiling.length).astype(jnp.int32) for limit in (low, high))
         return rows, (first, end)
 
     def _row_start(self, address: Address) -> Any:
@@ -178,9 +186,9 @@ class _Vectors:
         return self._row_start(address) + self._column * address.strides[-1]
 
     def start_load(self, buffer: Buffer, address: Address) -> Callable[[], jax.Array]:
-        (mask, part), length = self.inside, self._cut.length
+        (mask, part), length = self.inside, self._tiling.length
         if address.strides[-1]:
-            shift = self._cut.shifts[address]
+            shift = self._tiling.shifts[address]
             return start_load(buffer, self.positions(address), length, mask=mask, part=part, shift=shift)
         if not any(address.strides):
             scalar = buffer.load(self._row_start(address), mask=self._exists)
@@ -188,13 +196,13 @@ class _Vectors:
         return functools.partial(broadcast, buffer.load(self._row_start(address), mask=self._row_inside), length)
 
     def prefetch_ends(self, buffer: Buffer, address: Address) -> None:
-        (mask, part), length = self.inside, self._cut.length
+        (mask, part), length = self.inside, self._tiling.length
         assert part is not None
         is_end = (self._column <= 0) | (self._column + length >= self._columns)
         buffer.prefetch(self.positions(address) + part[0], mask=mask & is_end & (part[0] < part[1]))
 
     def missing_outside(self, value: jax.Array) -> jax.Array:
-        (mask, part), length = self.inside, self._cut.length
+        (mask, part), length = self.inside, self._tiling.length
         low, high = (full(mask.shape, end, jnp.int32) for end in part or (0, length))
         low, high = broadcast(low, length), broadcast(where(mask, high, 0), length)
         place, missing = element_iota(low.shape), missing_value(value.dtype)

@@ -9,7 +9,7 @@ from apitensor._descriptions.windows import Placement, Plan, Run
 
 
 class Start(NamedTuple):
-    """A part of an address that is known only at run time: the run's first position times the stride."""
+    """A part of an address that is known only when the kernel runs: a traced first position times its stride."""
 
     run: Run
     side: int

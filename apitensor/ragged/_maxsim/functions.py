@@ -55,7 +55,7 @@ def maxsim(
     elif candidates is not None:
         search = search.replace(candidates=checks.check_candidates(candidates, search))
     room = Room(*jax.tree.leaves(search))
-    counts = [search.query_count] if paired else [search.query_count, search.members]
+    counts = [search.query_count] if paired else [search.query_count, search.documents_per_query]
     scores = _execute(
         room, _maxsim, (_with_room(room, search, paired), filler), paired=bool(paired), precision=precision
     )
@@ -92,15 +92,19 @@ def maxsim_topk(
 
 
 def _with_room(room: Room, search: Search, paired: bool) -> Search:
-    queries, count, members = room.rows(search.queries, tight=not paired), search.query_count, search.members
+    queries, count, per_query = (
+        room.rows(search.queries, tight=not paired),
+        search.query_count,
+        search.documents_per_query,
+    )
     documents, candidates = room.rows(search.documents), search.candidates
     if paired:
         offsets = room.offsets(search.query_offsets, search.document_offsets)
     else:
-        offsets = room.offsets(search.query_offsets, results_each=members)
+        offsets = room.offsets(search.query_offsets, results_each=per_query)
         offsets += room.offsets(search.document_offsets, results_each=count if candidates is None else 1)
     if candidates is not None:
-        candidates = checks.padded_ids(candidates, len(offsets[0]) - 1, room.size("candidates", members, 4 * count))
+        candidates = checks.padded_ids(candidates, len(offsets[0]) - 1, room.size("candidates", per_query, 4 * count))
     scales = None if search.scales is None else resized(search.scales, len(documents))
     return Search(queries, documents, offsets[0], offsets[1], scales, candidates, search.bits)
 

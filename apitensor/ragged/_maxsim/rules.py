@@ -1,6 +1,6 @@
 """The scores of a `Search` as a JAX primitive.
 
-When it is differentiated it also gives the winners, ``[members, query capacity]``: for each query token, the row that
+When it is differentiated it also gives the winners, ``[documents per query, tokens]``: for each token, the row that
 scored best in each document that its query meets. Nothing else is kept for the backward pass.
 """
 
@@ -36,8 +36,8 @@ def define_search(name: str, *, jvp: Callable[..., Any], **rules: Callable[..., 
 
 
 def _shapes(search: Search, *, with_winners: bool, **_: Any) -> list[Shape]:
-    result = Shape((search.query_count, search.members), working_dtype(search.queries.dtype))
-    return [result, Shape((search.members, len(search.queries)), jnp.int32)][: 1 + with_winners]
+    result = Shape((search.query_count, search.documents_per_query), working_dtype(search.queries.dtype))
+    return [result, Shape((search.documents_per_query, len(search.queries)), jnp.int32)][: 1 + with_winners]
 
 
 def why_no_kernel(search: Search, *_: Any, precision: Any, **params: Any) -> str | None:
@@ -49,7 +49,7 @@ def why_no_kernel(search: Search, *_: Any, precision: Any, **params: Any) -> str
 
 
 def has_products(search: Search) -> bool:
-    return bool(len(search.queries) and search.query_count and search.members)
+    return bool(len(search.queries) and search.query_count and search.documents_per_query)
 
 
 def token_maxima(search: Search, **params: Any) -> list[jax.Array]:

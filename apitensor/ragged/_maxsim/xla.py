@@ -34,7 +34,7 @@ def offsets_hold(search: Search) -> jax.Array:
 
 
 def member_lengths(search: Search) -> jax.Array:
-    """Of the documents that each query meets, ``[1 or queries, members]``; 0 for an id that names none."""
+    """Of the documents that each query meets, ``[1 or queries, documents]``; 0 for an id that names none."""
     if (ids := search.candidates) is None:
         return jnp.diff(search.document_offsets)[None]
     exists = (ids >= 0) & (ids < search.document_count)
@@ -51,8 +51,8 @@ def scores_if(valid: jax.Array, search: Search, *, with_winners: bool, precision
     """With no check: the documents' offsets need not start at 0. Unless they are ``valid``, nothing is read."""
     dtype, lengths = working_dtype(search.queries.dtype), jnp.where(valid, member_lengths(search), 0)
     results = [
-        jnp.zeros((search.members, search.query_count), dtype),
-        jnp.zeros((search.members, len(search.queries)), jnp.int32),
+        jnp.zeros((search.documents_per_query, search.query_count), dtype),
+        jnp.zeros((search.documents_per_query, len(search.queries)), jnp.int32),
     ][: 1 + with_winners]
     if results[0].size and len(search.queries):
         search = search.replace(query_offsets=jnp.where(valid, search.query_offsets, 0))
@@ -64,7 +64,7 @@ def scores_if(valid: jax.Array, search: Search, *, with_winners: bool, precision
 
 
 def _groups(lengths: jax.Array, most: int) -> jax.Array:
-    """The members, longest first, ``[len(lengths), groups, size]``. The last one fills up its group."""
+    """The documents, longest first, ``[len(lengths), groups, size]``. The last one fills up its group."""
     count = lengths.shape[1]
     size = -(-count // -(-count // most))
     order = jnp.argsort(lengths, descending=True).astype(jnp.int32)
@@ -97,15 +97,14 @@ def _of_candidates(search: Search, lengths: jax.Array, results: list[jax.Array],
             tokens = gather_rows(search.queries, at)
 
             def add_group(index: jax.Array, results: list[jax.Array]) -> list[jax.Array]:
-                members = groups[query, index]
-                ids, length = search.candidates[query, members], lengths[query, members]
+                group = groups[query, index]
+                ids, length = search.candidates[query, group], lengths[query, group]
                 maxima, *winners = _token_maxima(search, tokens, ids, length, len(results) > 1, precision)
-                total = before[members] + jnp.where(at < end, maxima, 0).sum(1)
+                total = before[group] + jnp.where(at < end, maxima, 0).sum(1)
                 rows = (
-                    x.at[members[:, None], at].set(new, mode="drop")
-                    for x, new in zip(results[1:], winners, strict=True)
+                    x.at[group[:, None], at].set(new, mode="drop") for x, new in zip(results[1:], winners, strict=True)
                 )
-                return [results[0].at[members, query].set(total), *rows]
+                return [results[0].at[group, query].set(total), *rows]
 
             return lax.fori_loop(0, groups.shape[1], add_group, results)
 

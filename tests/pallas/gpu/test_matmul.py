@@ -1,4 +1,4 @@
-"""The product of tiles in each of its forms. Small integers make every one of them exact."""
+"""The matmul of tiles in each of its forms. Small integers make every one of them exact."""
 
 import jax
 import jax.numpy as jnp
@@ -47,7 +47,7 @@ def multiply(a, b, left, right, precision):
     [(*kind, "fragment", "transposed") for kind in [("float16", None), ("float32", None), ("float32", HIGHEST)]]
     + [(*kind, *form) for kind in [("bfloat16", None), ("float32", None), ("float32", HIGHEST)] for form in FORMS],
 )
-def test_the_product_is_numpys(dtype, precision, left, right):
+def test_the_matmul_is_numpys(dtype, precision, left, right):
     rng = np.random.default_rng(0)
     a, b = rng.integers(-9, 9, (128, 80)), rng.integers(-9, 9, (80, 128 if dtype != "float32" else 64))
     if precision:

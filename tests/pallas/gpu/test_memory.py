@@ -30,7 +30,7 @@ def store_whole(out, fragment):
 @pytest.mark.parametrize(
     ("dtype", "length"), [("int8", 1), ("int8", 16), ("bfloat16", 1), ("float16", 4), ("float32", 8)]
 )
-def test_masked_lanes_load_zero_and_store_nothing(dtype, length):
+def test_masked_threads_load_zero_and_store_nothing(dtype, length):
     x = numbers(dtype, 200, length)
 
     def kernel(block, x, out):
@@ -74,7 +74,7 @@ def test_a_result_in_place_keeps_what_is_not_written(axis):
     np.testing.assert_array_equal(changed, np.where(np.arange(5) == at, -1, whole))
 
 
-def test_running_sums_and_reductions_along_rows():
+def test_prefix_sums_and_reductions_along_rows():
     def kernel(block, x, fragment, sums, largest, scratch):
         (before, total), (_, rough) = block_scan(
             [x.load(thread_index()), x.load(thread_index()).astype(jnp.float32)], scratch
@@ -93,7 +93,7 @@ def test_running_sums_and_reductions_along_rows():
 
 @pytest.mark.parametrize(("dtype", "width"), [("bfloat16", 72), ("bfloat16", 100), ("float16", 7), ("float32", 33)])
 @pytest.mark.parametrize("may_overrun", [False, True])
-def test_tiles_take_rows_from_anywhere_and_the_outbox_puts_them_back(dtype, width, may_overrun):
+def test_tiles_take_rows_from_anywhere_and_the_epilogue_puts_them_back(dtype, width, may_overrun):
     x = numbers(dtype, 400, width)
 
     def kernel(block, x, out, tiles, epilogue):
@@ -111,13 +111,13 @@ def test_tiles_take_rows_from_anywhere_and_the_outbox_puts_them_back(dtype, widt
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_a_window_at_any_alignment_is_read_transposed_and_written(dtype):
+def test_a_submatrix_at_any_alignment_is_read_transposed_and_written(dtype):
     x = numbers(dtype, 5003)
 
-    def kernel(block, x, numbers, flat, transposed, windows, epilogue):
-        window = Submatrix(*(numbers.load(i) for i in range(4)))
-        stage = Pipeline(1, lambda _, stage: windows.fetch(stage, x, window), [windows]).wait(0)
-        store_whole(transposed, windows.read(stage, x, window, transposed=True))
+    def kernel(block, x, numbers, flat, transposed, tiles, epilogue):
+        matrix = Submatrix(*(numbers.load(i) for i in range(4)))
+        stage = Pipeline(1, lambda _, stage: tiles.fetch(stage, x, matrix), [tiles]).wait(0)
+        store_whole(transposed, tiles.read(stage, x, matrix, transposed=True))
         jax.lax.fori_loop(
             0,
             40,
@@ -125,8 +125,8 @@ def test_a_window_at_any_alignment_is_read_transposed_and_written(dtype):
             None,
         )
         sync_threads()
-        writer = epilogue.open(flat, window.start_of, window.rows, jnp.minimum(window.columns, 64))
-        writer.write(0, windows.read(stage, x, window))
+        writer = epilogue.open(flat, matrix.start_of, matrix.rows, jnp.minimum(matrix.columns, 64))
+        writer.write(0, tiles.read(stage, x, matrix))
 
     scratch = UnalignedTiles.of(x, stages=2, rows=64, columns=64), Epilogue.of(x)
     run = jax.jit(
@@ -140,9 +140,9 @@ def test_a_window_at_any_alignment_is_read_transposed_and_written(dtype):
         (8, 17, 63, 9),
     ]:
         at = first + np.arange(min(rows, 64))[:, None] * stride + np.arange(min(columns, 64))
-        flat, patch = np.zeros_like(x), np.zeros((64, 64), x.dtype)
-        flat[at] = patch[: at.shape[0], : at.shape[1]] = x[at]
+        flat, tile = np.zeros_like(x), np.zeros((64, 64), x.dtype)
+        flat[at] = tile[: at.shape[0], : at.shape[1]] = x[at]
         for result, expected in zip(
-            run(x, np.array([first, stride, rows, columns], np.int32)), (flat, patch.T), strict=True
+            run(x, np.array([first, stride, rows, columns], np.int32)), (flat, tile.T), strict=True
         ):
             np.testing.assert_array_equal(result, expected)

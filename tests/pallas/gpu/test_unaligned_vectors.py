@@ -17,7 +17,7 @@ pytestmark = pytest.mark.kernels
 @pytest.mark.parametrize(
     ("dtype", "length"), [("bool", 16), ("int8", 4), ("bfloat16", 8), ("float16", 2), ("float32", 4), ("float64", 2)]
 )
-def test_a_run_moves_from_any_position_to_any_other(dtype, length):
+def test_vectors_move_from_any_position_to_any_other(dtype, length):
     def kernel(block, x, numbers, out):
         source, target, count = (numbers.load(i) for i in range(3))
         at = (
@@ -37,7 +37,7 @@ def test_a_run_moves_from_any_position_to_any_other(dtype, length):
 
 
 @pytest.mark.parametrize(("dtype", "threads"), [("float32", 32), ("float64", 4)])
-def test_neighbouring_threads_add_up_their_vectors(dtype, threads):
+def test_adjacent_lanes_add_up_their_vectors(dtype, threads):
     def kernel(block, x, out):
         out.store(strided_iota(256), value=warp_sum(x.load(strided_iota(256), 0, length=2), threads))
 

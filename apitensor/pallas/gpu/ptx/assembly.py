@@ -1,4 +1,7 @@
-"""PTX and MLIR inside a Pallas kernel. The rank of an array says how it lies in the threads: see `registers`."""
+"""Inline PTX and MLIR on a kernel's arrays. The rank of an array gives its layout: see `registers`.
+
+Pallas has `inline_mgpu`, which hands over MLIR values, but nothing that runs PTX on the registers of an array.
+"""
 
 import math
 import re
@@ -28,7 +31,7 @@ def layout_of(shape: tuple[int, ...]) -> Any:
 
 
 def with_layout(x: jax.Array) -> jax.Array:
-    """Mosaic keeps an array of equal elements as a scalar, and a loop or inline code needs it in its threads."""
+    """Give ``x`` the layout of its rank. Mosaic keeps a splat as a scalar, which loops and inline code refuse."""
     return plgpu.layout_cast(x, layout_of(x.shape)) if x.ndim else x
 
 
@@ -40,7 +43,7 @@ def per_thread(shape: tuple[int, ...]) -> int:
 def inline_mlir(
     function: Callable[..., Any], operands: Sequence[jax.Array], results: Sequence[Shape]
 ) -> list[jax.Array]:
-    """``function`` takes a list of MLIR registers for each operand, and gives one for each result."""
+    """Call ``function`` with a list of MLIR registers for each operand. It returns such a list for each result."""
     types = [plgpu.ShapeDtypeStruct(x.shape, x.dtype, layout=layout_of(x.shape)) for x in results]
 
     def body(_: Any, *arrays: Any) -> list[Any]:
@@ -67,6 +70,7 @@ def element_type(dtype: Any) -> Any:
 
 
 def elements(registers: Sequence[Any]) -> list[Any]:
+    """The MLIR scalars in some registers, which may be vectors."""
     if not isinstance(registers[0].type, ir.VectorType):
         return list(registers)
     return [vector.extract(register, [], [i]) for register in registers for i in range(register.type.shape[0])]
@@ -82,7 +86,7 @@ def _register_length(shape: tuple[int, ...]) -> int:
 
 def vectors_of(scalars: Sequence[Any], length: int) -> list[Any]:
     kind = ir.VectorType.get([length], scalars[0].type)
-    return [vector.from_elements(kind, list(run)) for run in batched(scalars, length)]
+    return [vector.from_elements(kind, list(batch)) for batch in batched(scalars, length)]
 
 
 def as_registers(scalars: Sequence[Any], shape: tuple[int, ...]) -> list[Any]:
@@ -91,7 +95,7 @@ def as_registers(scalars: Sequence[Any], shape: tuple[int, ...]) -> list[Any]:
 
 
 def constants(values: Sequence[int], shape: tuple[int, ...]) -> jax.Array:
-    """An array of which every thread holds these values."""
+    """An int32 array of which every thread holds these values."""
 
     def make() -> list[Any]:
         return [as_registers([mgpu.c(value, integer_type(32)) for value in values], shape)]
@@ -102,7 +106,10 @@ def constants(values: Sequence[int], shape: tuple[int, ...]) -> jax.Array:
 def addresses_of(
     refs: Sequence[Any], *, shared: bool, written: Sequence[bool], transforms: tuple[Any, ...] = ()
 ) -> list[jax.Array]:
-    """int32 for shared memory, int64 for global memory. All at once, since a launch may have hundreds."""
+    """Where each ref starts: an int32 in shared memory, or an int64 in global memory.
+
+    One call serves all the refs, since a launch may have hundreds.
+    """
     result = Shape((), jnp.int32 if shared else jnp.int64)
 
     def addresses(_: Any, *refs: Any) -> list[Any]:
@@ -121,11 +128,12 @@ def _bits(x: Any) -> int:
 
 
 def _word_bits(x: Any, times: int) -> int:
-    """Narrow elements that go into one instruction share PTX registers."""
-    return _bits(x) if _bits(x) == 1 else max(_bits(x), min(32, _bits(x) * _share(x, times)))
+    """The size of the PTX registers that hold ``x``. Narrow elements of one call are packed into 32 bits."""
+    return _bits(x) if _bits(x) == 1 else max(_bits(x), min(32, _bits(x) * _per_call(x, times)))
 
 
-def _share(x: Any, times: int) -> int:
+def _per_call(x: Any, times: int) -> int:
+    """How many elements of ``x`` a thread passes to each of ``times`` calls."""
     return per_thread(x.shape) // times if x.shape else 1
 
 
@@ -136,7 +144,7 @@ def _to_words(registers: Sequence[Any], x: Any, bits: int) -> list[Any]:
     words = elements(registers)
     if words[0].type != integer_type(bits):
         words = [arith.bitcast(integer_type(bits), word) for word in words]
-    return [arith.extui(integer_type(16), word) for word in words] if bits == 8 else words  # PTX has no such register.
+    return [arith.extui(integer_type(16), word) for word in words] if bits == 8 else words  # PTX has no 8-bit operand.
 
 
 def _from_words(words: Sequence[Any], x: Shape, bits: int) -> list[Any]:
@@ -147,7 +155,7 @@ def _from_words(words: Sequence[Any], x: Shape, bits: int) -> list[Any]:
     if not x.shape:
         return [word if word.type == element else arith.bitcast(element, word) for word in words]
     kind = ir.VectorType.get([_register_length(x.shape)], element)
-    return [vector.bitcast(kind, run) for run in vectors_of(words, kind.shape[0] * _bits(x) // bits)]
+    return [vector.bitcast(kind, batch) for batch in vectors_of(words, kind.shape[0] * _bits(x) // bits)]
 
 
 def inline_ptx(
@@ -158,14 +166,14 @@ def inline_ptx(
     times: int = 1,
     pure: bool = False,
 ) -> list[jax.Array]:
-    """Run PTX in every thread, ``times`` times, each time on the next share of what it holds of each array.
+    """Run PTX in every thread, ``times`` times. Each call gets the next part of what it holds of each array.
 
-    ``text`` gets the names of a share's registers: a list for each result, and then one for each operand. The
-    compiler may move, merge or drop what is ``pure``.
+    ``text`` returns the PTX. It is given the names of the registers: a list for each result, and then one for each
+    operand. The compiler may move, merge or drop code that is ``pure``.
     """
     arrays = [*results, *(Shape(x.shape, x.dtype) for x in operands)]
     bits = [_word_bits(x, times) for x in arrays]
-    counts = [_share(x, times) * _bits(x) // size for x, size in zip(arrays, bits, strict=True)]
+    counts = [_per_call(x, times) * _bits(x) // size for x, size in zip(arrays, bits, strict=True)]
     code = text(*([f"${array}_{i}" for i in range(count)] for array, count in enumerate(counts)))
     # What the text leaves unused is not passed, so that the compiler drops the work that led to it.
     outputs = [(array, i) for array in range(len(results)) for i in range(counts[array])]
@@ -197,7 +205,7 @@ def call_ptx(code: str, constraints: str, operands: Sequence[Any], kinds: Sequen
 
 
 def call_library(name: str, *operands: Any) -> Any:
-    """A function of CUDA's libdevice whose result is like its operands."""
+    """Call a function of CUDA's libdevice whose result has the type of its operands."""
     module: Any = ir.InsertionPoint.current.block.owner.operation
     while module.name != "builtin.module":
         module = module.parent

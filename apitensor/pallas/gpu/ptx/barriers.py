@@ -1,40 +1,44 @@
-"""Barriers, and waits for asynchronous copies."""
+"""Barriers for a block and a warp, and the waits for `Buffer.copy`.
+
+Pallas places its own barriers around the accesses that it emits. It knows nothing of those in inline PTX, and has no
+barrier for one warp, nor a pragma against unrolling.
+"""
 
 from apitensor.pallas.gpu.devices import current_gpu, interpreting
 from apitensor.pallas.gpu.ptx.assembly import inline_ptx
 
 
-def _order(instructions: str) -> None:
+def _emit(instructions: str) -> None:
     if not interpreting():  # The interpreter does everything at once, for all threads.
         inline_ptx(lambda: instructions)
 
 
 def no_unroll() -> None:
-    """First in a loop: keep the assembler from unrolling it, which would take registers."""
-    _order('.pragma "nounroll";')
+    """Call first in a loop's body to keep ptxas from unrolling it, which would take more registers."""
+    _emit('.pragma "nounroll";')
 
 
 def sync_threads() -> None:
     """Wait until every thread of the block is here."""
-    _order("bar.sync 0;")
+    _emit("bar.sync 0;")
 
 
 def sync_warp() -> None:
-    _order("bar.warp.sync -1;")
+    _emit("bar.warp.sync -1;")
 
 
 def commit_copies() -> None:
-    """Close a group of copies."""
-    _order("cp.async.commit_group;")
+    """Make one group of the copies that were started since the last commit."""
+    _emit("cp.async.commit_group;")
 
 
-def wait_for_copies(later_groups: int) -> None:
-    """Wait for the whole block's groups of copies, but for the latest ones."""
-    # wgmma reads shared memory by another route than the copies write it.
-    _order(f"cp.async.wait_group {later_groups};" + " fence.proxy.async.shared::cta;" * current_gpu().is_hopper)
+def wait_for_copies(pending: int) -> None:
+    """Wait until all but the latest ``pending`` groups of copies have landed, in every thread of the block."""
+    # wgmma reads shared memory through the async proxy, which sees cp.async's writes only after a fence.
+    _emit(f"cp.async.wait_group {pending};" + " fence.proxy.async.shared::cta;" * current_gpu().is_hopper)
     sync_threads()
 
 
 def wait_for_own_copies() -> None:
-    """For copies that only the thread which started them will read."""
-    _order("cp.async.wait_all;")
+    """Wait for this thread's copies, with no barrier. No other thread may read them."""
+    _emit("cp.async.wait_all;")

@@ -1,4 +1,8 @@
-"""The one way that kernels touch memory: masked loads, stores and asynchronous copies at any position."""
+"""Arrays in global and shared memory, with loads, stores and asynchronous copies at any position.
+
+A Pallas ref is read and written in whole slices. It has no mask, no index for each thread (a gather or a scatter) and
+no vector that is cut short. `DeviceBuffer` has these in PTX, and `InterpretedBuffer` is its twin.
+"""
 
 import abc
 import dataclasses
@@ -14,7 +18,7 @@ from apitensor._arithmetic import Index, all_of
 from apitensor.pallas.gpu.ptx.assembly import Shape
 from apitensor.pallas.gpu.ptx.registers import VECTOR_BYTES
 
-# Of each vector in lanes, the first element that is moved and the end of them. They may lie outside it.
+# The range [low, high) of each vector's elements that is moved, or None for all. The bounds may lie outside the vector.
 Part = tuple[Index, Index] | None
 
 
@@ -33,7 +37,7 @@ class Shared:
 
 @dataclasses.dataclass(frozen=True)
 class Barriers:
-    """Asks `launch` for ``count`` barriers, each of which waits for that many copies by TMA."""
+    """Asks `launch` for ``count`` barriers, each of which completes after that many ``arrivals`` of TMA copies."""
 
     count: int
     arrivals: int
@@ -41,11 +45,11 @@ class Barriers:
 
 @dataclasses.dataclass(frozen=True)
 class Buffer(abc.ABC):
-    """An array in global or shared memory, addressed by one integer or array of them for each axis.
+    """An array in global or shared memory. An index has one integer, or one array of them, for each axis.
 
-    An access of a ``length`` above 1 moves that many neighbours from an address that is a multiple of their size. For
-    lanes the index names the first of them. For a fragment, whose length may be 2, it names both. A store of a
-    `Part` short of the whole goes element by element, which is slow and needs no alignment.
+    An access with a ``length`` above 1 moves vectors, whose addresses must be multiples of their size. A strided index
+    gives the first element of each vector. An index that is a fragment gives every element, and ``length`` may then be
+    2. A store of a `Part` that is less than the vector goes element by element, which is slow but needs no alignment.
     """
 
     shape: tuple[int, ...]
@@ -55,18 +59,18 @@ class Buffer(abc.ABC):
     def __len__(self) -> int:
         return self.shape[0]
 
-    def max_length(self, *steps: int) -> int:
-        """The greatest ``length`` for positions that are sums of multiples of ``steps``."""
-        return math.gcd(min(self.alignment, VECTOR_BYTES) // self.dtype.itemsize, *steps)
+    def max_length(self, *strides: int) -> int:
+        """The longest vector that is aligned at every position which is a sum of multiples of ``strides``."""
+        return math.gcd(min(self.alignment, VECTOR_BYTES) // self.dtype.itemsize, *strides)
 
     def load(self, *index: Index, mask: jax.Array | None = None, length: int = 1, fill: Any = 0) -> jax.Array:
-        """The constant ``fill`` where the mask is false."""
+        """Where ``mask`` is false, nothing is read and the result is the constant ``fill``."""
         result = Shape(_shape_of(index, mask, length), self.dtype)
         return self._load(index, mask, result, length, np.asarray(fill, self.dtype))
 
     @abc.abstractmethod
     def load_into(self, values: jax.Array, at: jax.Array, part: tuple[Index, Index]) -> jax.Array:
-        """Lanes with that part of each replaced, element by element. It costs little if all are empty."""
+        """Replace ``part`` of each vector of ``values`` by loading single elements. Empty parts cost little."""
 
     def store(
         self, *index: Index, value: Any, mask: jax.Array | None = None, length: int = 1, part: Part = None
@@ -77,11 +81,12 @@ class Buffer(abc.ABC):
     def copy(
         self, at: jax.Array, source: "Buffer", *index: Index, count: jax.Array, length: int, mask: Any = None
     ) -> None:
-        """Start to fill lanes of this flat shared array with ``count`` elements each, 0 to ``length``, and then zeros.
+        """Start a ``cp.async`` of vectors from ``source[index]`` to ``at`` in this flat array in shared memory.
 
-        They are there after `commit_copies` and `wait_for_copies`.
+        Each vector gets ``count`` elements, from 0 to ``length``, and zeros after them. The data may be read after
+        `commit_copies` and `wait_for_copies`.
         """
-        if length * self.dtype.itemsize < 4:  # Nothing so short can be copied asynchronously.
+        if length * self.dtype.itemsize < 4:  # cp.async moves at least 4 bytes.
             self.store(
                 at, value=source.load(*index, mask=all_of(count > 0, mask), length=length), mask=mask, length=length
             )

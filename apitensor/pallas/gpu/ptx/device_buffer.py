@@ -1,4 +1,7 @@
-"""A `Buffer` on the card, in PTX."""
+"""A `Buffer` on the GPU: ``ld``, ``st`` and ``cp.async`` with an address and a predicate for each thread.
+
+Pallas has no masked or gathered access, and emits ``cp.async`` only before Hopper, with no check of bounds.
+"""
 
 import dataclasses
 import math
@@ -19,8 +22,8 @@ from apitensor.pallas.gpu.ptx.registers import VECTOR_BYTES, where
 @dataclasses.dataclass(frozen=True)
 class DeviceBuffer(Buffer):
     start: jax.Array  # its address
-    space: str  # as a load names it: "shared", "global", or "global.nc" if no block writes to it
-    ref: Any  # Pallas's own, for TMA, with a first axis for the members of a vmap if it is in global memory
+    space: str  # PTX's state space: "shared", "global", or "global.nc" if no block writes to it
+    ref: Any  # Pallas's ref, for TMA. In global memory its first axis numbers the members of a vmap.
     member: Index = 0
 
     def address(self, *index: Index) -> jax.Array:
@@ -35,9 +38,9 @@ class DeviceBuffer(Buffer):
         def text(words: list[str], address: list[str], mask: Sequence[str] = ()) -> str:
             bits = int.from_bytes(fill.tobytes() * (length // len(words)), "little")
             filled = _moves(words, [str(bits)] * len(words) * len(mask), length * self.dtype.itemsize)
-            return filled + self._whole("ld", words, address[0], length, mask)
+            return filled + self._vector_access("ld", words, address[0], length, mask)
 
-        operands, stored = [self.address(*index), *_present(mask)], Shape(result.shape, self._stored_dtype)
+        operands, stored = [self.address(*index), *_optional(mask)], Shape(result.shape, self._stored_dtype)
         return convert(inline_ptx(text, operands, [stored], times=per_thread(result.shape) // length)[0], self.dtype)
 
     def load_into(self, values: jax.Array, at: jax.Array, part: tuple[Index, Index]) -> jax.Array:
@@ -46,24 +49,24 @@ class DeviceBuffer(Buffer):
                 _moves(words, old, length * self.dtype.itemsize)
                 + f".reg .pred on; setp.ge.s32 on, {low[0]}, {high[0]};"
             )
-            return start + self._elements("ld", words, address[0], length, low[0], high[0])
+            return start + self._element_accesses("ld", words, address[0], length, low[0], high[0])
 
         values, length = convert(values, self._stored_dtype), values.shape[2]
-        operands = [values, self.address(at), *_ends(part, None)]
+        operands = [values, self.address(at), *_bounds(part, None)]
         return convert(
             inline_ptx(text, operands, [Shape(values.shape, values.dtype)], times=len(values))[0], self.dtype
         )
 
     def _store(self, index: Sequence[Index], mask: Any, part: Part, value: jax.Array, length: int) -> None:
         def masked(words: list[str], address: list[str], mask: Sequence[str] = ()) -> str:
-            return self._whole("st", words, address[0], length, mask)
+            return self._vector_access("st", words, address[0], length, mask)
 
         def in_part(words: list[str], address: list[str], low: list[str], high: list[str]) -> str:
             start = f".reg .pred on; setp.le.s32 on, {low[0]}, 0; setp.ge.and.s32 on, {high[0]}, {length}, on;"
             start += f"{masked(words, address, ['on'])} setp.ge.or.s32 on, {low[0]}, {high[0]}, on;"
-            return start + self._elements("st", words, address[0], length, low[0], high[0])
+            return start + self._element_accesses("st", words, address[0], length, low[0], high[0])
 
-        text, conditions = (masked, _present(mask)) if part is None else (in_part, _ends(part, mask))
+        text, conditions = (masked, _optional(mask)) if part is None else (in_part, _bounds(part, mask))
         operands = [convert(value, self._stored_dtype), self.address(*index), *conditions]
         inline_ptx(text, operands, times=per_thread(value.shape) // length)
 
@@ -74,7 +77,7 @@ class DeviceBuffer(Buffer):
         def text(to: list[str], address: list[str], filled: list[str], mask: Sequence[str] = ()) -> str:
             return f"{_guard(mask)}{instruction} [{to[0]}], [{address[0]}], {size}, {filled[0]};"
 
-        operands = [self.address(at), source.address(*index), count * self.dtype.itemsize, *_present(mask)]
+        operands = [self.address(at), source.address(*index), count * self.dtype.itemsize, *_optional(mask)]
         inline_ptx(text, operands, times=len(at))
 
     def prefetch(self, *index: Index, mask: jax.Array) -> None:
@@ -86,23 +89,27 @@ class DeviceBuffer(Buffer):
     def _stored_dtype(self) -> jnp.dtype:
         return jnp.dtype(jnp.uint8) if self.dtype == jnp.bool_ else self.dtype
 
-    def _access(self, verb: str, registers: Sequence[str], size: int, address: str, offset: int) -> str:
-        operands = [braced(registers), f"[{address}+{offset}]"][:: 1 if verb == "ld" else -1]
-        return f"{verb}.{self.space}{f'.v{len(registers)}' * (len(registers) > 1)}.b{8 * size} {', '.join(operands)};"
+    def _access(self, opcode: str, registers: Sequence[str], size: int, address: str, offset: int) -> str:
+        operands = [braced(registers), f"[{address}+{offset}]"][:: 1 if opcode == "ld" else -1]
+        return f"{opcode}.{self.space}{f'.v{len(registers)}' * (len(registers) > 1)}.b{8 * size} {', '.join(operands)};"
 
-    def _whole(self, verb: str, words: Sequence[str], address: str, length: int, mask: Sequence[str]) -> str:
+    def _vector_access(self, opcode: str, words: Sequence[str], address: str, length: int, mask: Sequence[str]) -> str:
         size = length * self.dtype.itemsize // len(words)
-        vectors = enumerate(batched(words, VECTOR_BYTES // size))  # A long one takes several instructions.
-        return " ".join(_guard(mask) + self._access(verb, run, size, address, VECTOR_BYTES * i) for i, run in vectors)
+        vectors = enumerate(batched(words, VECTOR_BYTES // size))  # A long vector takes several instructions.
+        return " ".join(
+            _guard(mask) + self._access(opcode, batch, size, address, VECTOR_BYTES * i) for i, batch in vectors
+        )
 
-    def _elements(self, verb: str, words: Sequence[str], address: str, length: int, low: str, high: str) -> str:
-        """Skipped if the predicate ``on`` holds."""
+    def _element_accesses(
+        self, opcode: str, words: Sequence[str], address: str, length: int, low: str, high: str
+    ) -> str:
+        """PTX that moves the elements from ``low`` to ``high`` singly, unless the predicate ``on`` is set."""
         size, word_size = self.dtype.itemsize, length * self.dtype.itemsize // len(words)
         lines = [".reg .b32 one; @on bra done;"]
         for i in range(length):
             word, bits = words[i * size // word_size], f"{8 * (i * size % word_size)}, {8 * size}"
-            steps = [self._access(verb, [word if size == word_size else "one"], size, address, i * size)]
-            if size < word_size and verb == "st":
+            steps = [self._access(opcode, [word if size == word_size else "one"], size, address, i * size)]
+            if size < word_size and opcode == "st":
                 steps.insert(0, f"bfe.u32 one, {word}, {bits};")
             elif size < word_size:
                 steps.append(f"bfi.b32 {word}, one, {word}, {bits};")
@@ -115,11 +122,11 @@ def _moves(words: Sequence[str], values: Sequence[str], size: int) -> str:
     return "".join(f"mov.b{bits} {word}, {value}; " for word, value in zip(words, values, strict=False))
 
 
-def _present(mask: jax.Array | None) -> list[jax.Array]:
+def _optional(mask: jax.Array | None) -> list[jax.Array]:
     return [] if mask is None else [mask]
 
 
-def _ends(part: tuple[Index, Index], mask: jax.Array | None) -> list[jax.Array]:
+def _bounds(part: tuple[Index, Index], mask: jax.Array | None) -> list[jax.Array]:
     low, high = (jnp.asarray(end).astype(jnp.int32) for end in part)
     return [low, high if mask is None else where(mask, high, low)]
 

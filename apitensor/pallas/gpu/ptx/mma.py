@@ -1,4 +1,8 @@
-"""The product of two tiles, summed in float32: by wgmma on Hopper, by mma elsewhere, or exactly if asked."""
+"""The tensor cores' instructions on a `Tile`: ``wgmma`` for Hopper, and ``ldmatrix`` with ``mma`` for the other GPUs.
+
+Pallas has no ``mma`` for float32 (TF32), and no float32 ``wgmma`` whose left side is in registers. Its two operations
+also keep their accumulators in different layouts. Here both leave a fragment, so one kernel serves every GPU.
+"""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -12,12 +16,12 @@ from apitensor.pallas.gpu.ptx.assembly import Shape, braced, inline_ptx, per_thr
 from apitensor.pallas.gpu.ptx.registers import FRAGMENT_ROWS, MMA_N, VECTOR_BYTES, WARP, thread_index
 from apitensor.pallas.gpu.ptx.tiles import SWIZZLE_BYTES, Tile
 
-BYTE_PAIRS = jnp.dtype(jnp.int16)  # Each holds two int8 along the summed axis. Their products are summed in int32.
+BYTE_PAIRS = jnp.dtype(jnp.int16)  # stands for int8 operands, packed in twos along the summed axis
 
 _TYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "tf32", "int16": "s8"}
-_STEP_BYTES = 32  # of the summed axis, for one instruction
+_STEP_BYTES = 32  # of the summed axis in one instruction
 _GROUP_BYTES = 8 * SWIZZLE_BYTES
-# A descriptor gives the address, the distances to the next eight rows along either axis, and the swizzle.
+# wgmma's matrix descriptor holds the address, the byte offsets to the next 8 rows along either axis, and the swizzle.
 _DESCRIPTOR_LOW, _DESCRIPTOR_HIGH = _GROUP_BYTES >> 4 << 16, _GROUP_BYTES >> 4 | 1 << 30
 _WAIT = "wgmma.wait_group.sync.aligned 0;"
 
@@ -25,7 +29,7 @@ _WAIT = "wgmma.wait_group.sync.aligned 0;"
 def paired_column(row: Any, dtype: Any) -> Any:
     """The column of a fragment that `matmul` multiplies by this row of a transposed tile.
 
-    It is the same number, but for float32: TF32 takes a thread's two neighbours for steps 0 and 4 of its sum.
+    It is the same number, except in float32: TF32 takes a thread's two adjacent columns for k = 0 and k = 4.
     """
     return (row & -MMA_N) + (row & 3) * 2 + (row >> 2 & 1) if dtype == jnp.float32 else row
 
@@ -35,47 +39,48 @@ def acc_dtype(dtype: Any) -> jnp.dtype:
 
 
 def _offset(tile: Tile, row: int, column: int) -> int:
-    """In bytes and before the swizzle, from the start of the tile."""
+    """The bytes from the start of the tile to an element, before the swizzle."""
     row, column = (column, row) if tile.is_transposed else (row, column)
     strip, within = divmod(column * tile.dtype.itemsize, SWIZZLE_BYTES)
     return (strip * tile.tiles.rows + row) * SWIZZLE_BYTES + within
 
 
-def _part(registers: Sequence[str], shape: tuple[int, ...], top: int, left: int, width: int) -> Sequence[str]:
-    """Those of a fragment's registers that hold 64 rows from ``top``, and ``width`` columns from ``left``."""
-    per_strip = len(registers) * 4 // per_thread(shape)
-    first = (top // FRAGMENT_ROWS * shape[1] + left) // MMA_N * per_strip
-    return registers[first : first + width // MMA_N * per_strip]
+def _registers_of(registers: Sequence[str], shape: tuple[int, ...], top: int, left: int, width: int) -> Sequence[str]:
+    """The registers of a fragment that hold 64 rows from ``top``, and ``width`` columns from ``left``."""
+    per_8_columns = len(registers) * 4 // per_thread(shape)
+    first = (top // FRAGMENT_ROWS * shape[1] + left) // MMA_N * per_8_columns
+    return registers[first : first + width // MMA_N * per_8_columns]
 
 
-def _factors(registers: Sequence[str], left: jax.Array, top: int, k: int) -> list[str]:
-    """Those of a fragment's registers that one instruction takes, in its order."""
-    part = _part(registers, left.shape, top, k, _STEP_BYTES // left.dtype.itemsize)
+def _a_operand(registers: Sequence[str], left: jax.Array, top: int, k: int) -> list[str]:
+    """The registers of the left fragment that one instruction takes, in the order in which it takes them."""
+    part = _registers_of(registers, left.shape, top, k, _STEP_BYTES // left.dtype.itemsize)
     return [part[i] for i in ((0, 2, 1, 3) if left.dtype == jnp.float32 else range(4))]
 
 
-def _sum_type(kind: str) -> str:
+def _acc_type(kind: str) -> str:
     return "s32" if kind == "s8" else "f32"
 
 
-def _starting_from(sums: Sequence[str], acc: Sequence[str]) -> Iterator[str]:
+def _moves(sums: Sequence[str], acc: Sequence[str]) -> Iterator[str]:
     return (f"mov.b32 {to}, {value};" for to, value in zip(sums, acc, strict=False))
 
 
 def wgmma(left: Any, right: Tile, acc: jax.Array | None, overlap: Callable[[], None] | None) -> jax.Array:
+    """``acc + left @ right``. It calls ``overlap`` between the start of the matmul and the wait for it."""
     (rows, depth), columns, kind = left.shape, right.shape[1], _TYPES[right.dtype.name]
     step, width = _STEP_BYTES // right.dtype.itemsize, columns if right.is_transposed else right.tiles.strip
-    in_memory = isinstance(left, Tile)
-    if kind == "tf32" and not in_memory:
-        # TF32 drops these bits anyway. In the registers of an earlier product, the factors would serialise this one.
+    in_smem = isinstance(left, Tile)
+    if kind == "tf32" and not in_smem:
+        # TF32 ignores these bits, so this only copies. ptxas serialises a wgmma that reads an earlier one's registers.
         shape = Shape(left.shape, left.dtype)
         (left,) = inline_ptx(
             lambda to, x: f"and.b32 {to[0]}, {x[0]}, -8192;", [left], [shape], times=per_thread(left.shape), pure=True
         )
-    transposes = [left.is_transposed] if in_memory else []
+    transposes = [left.is_transposed] if in_smem else []
     flags = "".join(f", {flag:d}" for flag in [*transposes, not right.is_transposed])
     options = {"s8": "", "tf32": ", 1, 1"}.get(kind, f", 1, 1{flags}")
-    instruction = f"wgmma.mma_async.sync.aligned.m64n{width}k{step << (kind == 's8')}.{_sum_type(kind)}.{kind}.{kind}"
+    instruction = f"wgmma.mma_async.sync.aligned.m64n{width}k{step << (kind == 's8')}.{_acc_type(kind)}.{kind}.{kind}"
 
     def descriptor(tile: Tile) -> jax.Array:
         return (tile.tiles.memory.address(tile.position(0, 0)) >> 4 & 0x3FFF) + _DESCRIPTOR_LOW
@@ -84,38 +89,38 @@ def wgmma(left: Any, right: Tile, acc: jax.Array | None, overlap: Callable[[], N
         return f"add.u32 low, {start[0]}, {offset >> 4}; mov.b64 {name}, {{low, {_DESCRIPTOR_HIGH}}};"
 
     def text(sums: list[str], lefts: list[str], rights: list[str], acc: Sequence[str] = ()) -> str:
-        lines = [".reg .b32 low; .reg .b64 a, b;", *_starting_from(sums, acc), "wgmma.fence.sync.aligned;"]
+        lines = [".reg .b32 low; .reg .b64 a, b;", *_moves(sums, acc), "wgmma.fence.sync.aligned;"]
         for top, first, k in itertools.product(
             range(0, rows, FRAGMENT_ROWS), range(0, columns, width), range(0, depth, step)
         ):
             lines.append(describe("b", rights, _offset(right, k, first)))
-            if in_memory:
+            if in_smem:
                 lines.append(describe("a", lefts, _offset(left, top, k)))
-            factors = "a" if in_memory else braced(_factors(lefts, left, top, k))
-            into = braced(_part(sums, (rows, columns), top, first, width))
+            factors = "a" if in_smem else braced(_a_operand(lefts, left, top, k))
+            into = braced(_registers_of(sums, (rows, columns), top, first, width))
             lines.append(f"{instruction} {into}, {factors}, b, {bool(k or acc):d}{options};")
         return " ".join([*lines, "wgmma.commit_group.sync.aligned;", *[_WAIT] * (overlap is None)])
 
-    operands = [descriptor(left) if in_memory else left, descriptor(right), *([] if acc is None else [acc])]
+    operands = [descriptor(left) if in_smem else left, descriptor(right), *([] if acc is None else [acc])]
     result = Shape((rows, columns), acc_dtype(right.dtype))
     (sums,) = inline_ptx(text, operands, [result])
     if overlap is None:
         return sums
     overlap()
-    return inline_ptx(lambda done, sums: " ".join([_WAIT, *_starting_from(done, sums)]), [sums], [result])[0]
+    return inline_ptx(lambda done, sums: " ".join([_WAIT, *_moves(done, sums)]), [sums], [result])[0]
 
 
 def mma(left: Any, right: Tile, acc: jax.Array | None) -> jax.Array:
-    """Each warp multiplies its own rows of a fragment, so that the result lies as wgmma leaves it."""
+    """``acc + left @ right``. Each warp multiplies its own 16 of every 64 rows, so the result has wgmma's layout."""
     (rows, depth), columns, kind = left.shape, right.shape[1], _TYPES[right.dtype.name]
-    step, vector, in_memory = (
+    step, vector, in_smem = (
         _STEP_BYTES // right.dtype.itemsize,
         VECTOR_BYTES // right.dtype.itemsize,
         isinstance(left, Tile),
     )
     tops, by_element = range(0, rows, FRAGMENT_ROWS), kind == "tf32" and not right.is_transposed
     instruction = (
-        f"mma.sync.aligned.m16n8k{step << (kind == 's8')}.row.col.{_sum_type(kind)}.{kind}.{kind}.{_sum_type(kind)}"
+        f"mma.sync.aligned.m16n8k{step << (kind == 's8')}.row.col.{_acc_type(kind)}.{kind}.{kind}.{_acc_type(kind)}"
     )
 
     def at(tile: Tile, start: Sequence[str], row: int, column: int) -> tuple[str, str]:
@@ -126,7 +131,7 @@ def mma(left: Any, right: Tile, acc: jax.Array | None) -> jax.Array:
         return f"{swizzle} ldmatrix.sync.aligned.m8n8.x4{option}.shared.b16 {braced(names)}, {address};"
 
     def load_right(even: Sequence[str], odd: Sequence[str], k: int, first: int) -> Iterator[str]:
-        """Sixteen columns."""
+        """Load 16 columns of ``right`` into the registers b0 to b3."""
         if not by_element:
             yield load_matrices(
                 ["b0", "b1", "b2", "b3"], *at(right, even, k, first), ".trans" * (not right.is_transposed)
@@ -135,30 +140,28 @@ def mma(left: Any, right: Tile, acc: jax.Array | None) -> jax.Array:
             yield "{} ld.shared.b32 b{i}, {};".format(*at(right, odd if i % 2 else even, k, first + i // 2 * 8), i=i)
 
     def text(sums: list[str], lefts: list[str], even: list[str], odd: list[str], acc: Sequence[str] = ()) -> str:
-        lines = [f".reg .b32 at, a<{4 * len(tops)}>, b<4>;", *_starting_from(sums, acc or ["0"] * len(sums))]
+        lines = [f".reg .b32 at, a<{4 * len(tops)}>, b<4>;", *_moves(sums, acc or ["0"] * len(sums))]
         for k in range(0, depth, step):
-            if in_memory:
+            if in_smem:
                 factors: Any = [[f"a{4 * piece + i}" for i in range(4)] for piece in range(len(tops))]
                 lines += (load_matrices(a, *at(left, lefts, top, k)) for a, top in zip(factors, tops, strict=True))
             else:
-                factors = [_factors(lefts, left, top, k) for top in tops]
+                factors = [_a_operand(lefts, left, top, k) for top in tops]
             for first in range(0, columns, 16):
                 lines += load_right(even, odd, k, first)
                 for (a, top), half in itertools.product(zip(factors, tops, strict=True), (0, 1)):
-                    into = braced(_part(sums, (rows, columns), top, first + 8 * half, 8))
+                    into = braced(_registers_of(sums, (rows, columns), top, first + 8 * half, 8))
                     lines.append(f"{instruction} {into}, {braced(a)}, {{b{2 * half}, b{2 * half + 1}}}, {into};")
         return " ".join(lines)
 
     warp, lane = div_rem(thread_index(), WARP)
-    if by_element:  # A thread's two neighbours stand for steps 0 and 4 of TF32's sum, and `right` is read to match.
+    if by_element:  # A thread's two adjacent columns stand for k = 0 and k = 4, so `right` is read to match.
         places = [(2 * (lane & 3) + odd, lane >> 2) for odd in (0, 1)]
-    elif right.is_transposed:  # Each lane names a row of one of four 8 × 8 matrices.
+    elif right.is_transposed:  # For ldmatrix, each lane points to a row of one of four 8 × 8 matrices.
         places = [((lane >> 3 & 1) * vector, (lane >> 4) * 8 + (lane & 7))] * 2
     else:
         places = [(lane & 15, (lane >> 4) * vector)] * 2
     starts = [right.tiles.memory.address(right.position(*place)) for place in places]
-    first = (
-        left.tiles.memory.address(left.position(warp * 16 + (lane & 15), (lane >> 4) * vector)) if in_memory else left
-    )
+    first = left.tiles.memory.address(left.position(warp * 16 + (lane & 15), (lane >> 4) * vector)) if in_smem else left
     operands = [first, *starts, *([] if acc is None else [acc])]
     return inline_ptx(text, operands, [Shape((rows, columns), acc_dtype(right.dtype))])[0]

@@ -1,4 +1,8 @@
-"""The inner loop of a running maximum and argmax."""
+"""The inner loop of a running maximum and argmax.
+
+Pallas has no argmax and no predicated instruction. Its selects would run on the same unit as the maxima, which is
+the busiest. A predicated multiply-add moves a position on another unit.
+"""
 
 import functools
 import itertools
@@ -12,12 +16,15 @@ from apitensor.pallas.gpu.devices import interpreting
 from apitensor.pallas.gpu.ptx.assembly import Shape, batched, inline_ptx
 from apitensor.pallas.gpu.ptx.registers import split
 
-# The maxima in float32, and perhaps their positions.
+# Strided arrays: [maxima] in float32, or [maxima, their int32 positions].
 RunningMax = list[jax.Array]
 
 
 def update_max(best: RunningMax, values: jax.Array, positions: jax.Array, mask: jax.Array | None = None) -> RunningMax:
-    """One step of maxima, after each step of ``values``. A position is taken only for a value above the maximum."""
+    """Fold each step of ``values`` into ``best``, which has one step. Of equal values, the earlier keeps its position.
+
+    ``positions`` and ``mask`` have one element for each step. Positions are never negative.
+    """
 
     def twin(best: RunningMax, step: Sequence[jax.Array]) -> RunningMax:
         value, position, *on = step
@@ -27,10 +34,9 @@ def update_max(best: RunningMax, values: jax.Array, positions: jax.Array, mask: 
     def instructions(
         new: Sequence[list[str]], values: list[str], positions: list[str], mask: Sequence[str]
     ) -> Iterator[str]:
-        """Under predicates, since a choice would take the unit that the maxima keep busy."""
-        for step, run in enumerate(batched(values, len(new[0]))):
+        for step, vector in enumerate(batched(values, len(new[0]))):
             guard, condition = (f"@{mask[step]} ", f", {mask[step]}") if mask else ("", "")
-            for value, top, *place in zip(run, *new, strict=True):
+            for value, top, *place in zip(vector, *new, strict=True):
                 if place:
                     yield f"setp.gt{'.and' * bool(mask)}.f32 above, {value}, {top}{condition};"
                     yield f"@above mad.lo.s32 {place[0]}, {place[0]}, zero, {positions[step]};"
@@ -39,6 +45,7 @@ def update_max(best: RunningMax, values: jax.Array, positions: jax.Array, mask: 
     def text(*registers: list[str]) -> str:
         new, old, (values, positions, *mask) = registers[:count], registers[count : 2 * count], registers[2 * count :]
         moves = map("mov.b32 {}, {};".format, itertools.chain(*new), itertools.chain(*old))
+        # ptxas cannot tell that `zero` is 0, so it keeps the multiply-add and does not make a select of it.
         start = f".reg .pred above; .reg .b32 zero; shr.u32 zero, {positions[0]}, 31;" * (count > 1)
         return " ".join([start, *moves, *instructions(new, values, positions, mask[0] if mask else ())])
 

@@ -1,13 +1,17 @@
-"""The values of a block, and what its threads exchange without memory.
+"""The layouts of a block's values in its threads' registers, their coordinates, and moves within one thread.
 
-| shape | is | each thread holds |
+Pallas hides which thread holds which element. It has no thread index and cannot reorder a thread's registers, and
+masks, gathers and shuffles need both. Here the rank of an array gives its layout:
+
+| shape | name | each thread holds |
 |---|---|---|
-| ``()`` | a scalar | all of it |
-| ``(steps, 128, length)`` | lanes | ``length`` neighbours for each step |
-| ``(rows, columns)`` | a fragment: an operand or result of a product | of every 64 × 8, two neighbours in two rows |
-| ``(columns,)`` | a row of a fragment | the fragment's columns |
+| ``()`` | scalar | all of it |
+| ``(steps, 128, length)`` | strided array | ``[:, thread, :]``: one vector for each step |
+| ``(rows, columns)`` | fragment, as in wgmma | of every 64 × 8 elements, two adjacent columns in two rows |
+| ``(columns,)`` | row of a fragment | the columns that it holds of a fragment |
 
-Elementwise operations take arrays of one shape, and scalars. A warp holds 16 of every 64 rows of a fragment.
+A warp holds 16 of every 64 rows of a fragment, and four adjacent lanes share a row. Elementwise operations take
+scalars and arrays of one shape.
 """
 
 import math
@@ -36,7 +40,7 @@ from apitensor.pallas.gpu.ptx.assembly import (
 
 WARP = 32
 FRAGMENT_ROWS = 64
-MMA_N = 8  # Columns of a fragment that are this far apart lie in one thread.
+MMA_N = 8  # columns of one mma. A fragment's layout repeats after so many.
 VECTOR_BYTES = 16  # the widest access that a thread can make
 
 
@@ -46,20 +50,20 @@ def full(shape: tuple[int, ...], value: Any, dtype: Any) -> jax.Array:
 
 
 def where(condition: jax.Array, chosen: Any, other: Any) -> jax.Array:
-    """`jnp.where`, whose integers Mosaic takes for unsigned if ``chosen`` is a scalar and the condition is not."""
+    """`jnp.where` for integers, which Mosaic makes unsigned if ``chosen`` is a scalar and the condition is not."""
     dtype = jnp.result_type(chosen, other)
     return lax.select(condition, full(condition.shape, chosen, dtype), jnp.full(condition.shape, other, dtype))
 
 
 def _thread() -> jax.Array:
-    """A scalar that differs between threads. The mask tells the compiler its range."""
+    """``threadIdx.x``, typed as a scalar though it differs between threads. The mask tells the compiler its range."""
     return inline_ptx(lambda out: f"mov.u32 {out[0]}, %tid.x;", results=[Shape((), jnp.int32)], pure=True)[0] & (
         THREADS - 1
     )
 
 
 def _opaque(x: jax.Array) -> jax.Array:
-    """With its bits hidden, the compiler keeps a sum with a constant as that, and folds it into an instruction."""
+    """Hide how ``x`` was computed. The compiler then keeps ``x + constant`` as it is, for an immediate offset."""
     if interpreting():
         return x
     return inline_ptx(
@@ -68,7 +72,7 @@ def _opaque(x: jax.Array) -> jax.Array:
 
 
 def steps_and_threads(steps: int) -> tuple[jax.Array, jax.Array]:
-    """The two coordinates of lanes. The first is known when the kernel compiles."""
+    """The first two coordinates of a strided array. The step is a constant in each register."""
     shape = (steps, THREADS, 1)
     if interpreting():
         return lax.broadcasted_iota(jnp.int32, shape, 0), lax.broadcasted_iota(jnp.int32, shape, 1)
@@ -80,20 +84,20 @@ def thread_index() -> jax.Array:
 
 
 def strided_iota(count: int) -> jax.Array:
-    """0 to ``count``, a multiple of 128."""
+    """The numbers below ``count``, a multiple of 128, as a strided array."""
     step, thread = steps_and_threads(count // THREADS)
     return thread + step * THREADS
 
 
 def strided_grid(rows: int, columns: int) -> tuple[jax.Array, jax.Array]:
-    """The coordinates of a row-major grid, in lanes. ``columns`` divides 128."""
+    """The row and the column of each cell of a row-major grid, as strided arrays. ``columns`` divides 128."""
     step, thread = steps_and_threads(rows * columns // THREADS)
     row, column = div_rem(thread, columns)
     return _opaque(row) + step * (THREADS // columns), column
 
 
 def strided_grid_by_warp(columns: int) -> tuple[jax.Array, jax.Array]:
-    """Like `strided_grid` for 64 rows, but each warp takes those that it holds of a fragment."""
+    """Like `strided_grid` for 64 rows, but each warp takes the 16 rows that it holds of a fragment."""
     step, thread = steps_and_threads(FRAGMENT_ROWS * columns // THREADS)
     warp, lane = div_rem(thread, WARP)
     row, column = div_rem(lane, columns)
@@ -102,6 +106,7 @@ def strided_grid_by_warp(columns: int) -> tuple[jax.Array, jax.Array]:
 
 
 def row_iota(shape: tuple[int, ...]) -> jax.Array:
+    """The row of each element of a fragment."""
     if interpreting():
         return lax.broadcasted_iota(jnp.int32, shape, 0)
     warp, lane = div_rem(_thread(), WARP)
@@ -110,17 +115,17 @@ def row_iota(shape: tuple[int, ...]) -> jax.Array:
 
 
 def column_iota(shape: tuple[int, ...]) -> jax.Array:
-    """Of a fragment, or of one row."""
+    """The column of each element of a fragment, or of one row of it."""
     if interpreting():
         return lax.broadcasted_iota(jnp.int32, shape, len(shape) - 1)
     offsets = [i // (2 * len(shape)) * MMA_N % shape[-1] + i % 2 for i in range(per_thread(shape))]
     return _opaque(2 * (_thread() & 3)) + constants(offsets, shape)
 
 
-def extend_columns(strip: jax.Array, columns: int, step: int) -> jax.Array:
-    """A fragment of positions that starts with this strip, and grows by ``step`` with each column."""
-    strip = _opaque(strip)
-    return jnp.concatenate([strip + first * step for first in range(0, columns, MMA_N)], axis=1)
+def extend_columns(start: jax.Array, columns: int, stride: int) -> jax.Array:
+    """Widen a fragment of positions from its first 8 columns to ``columns``, where each column adds ``stride``."""
+    start = _opaque(start)
+    return jnp.concatenate([start + first * stride for first in range(0, columns, MMA_N)], axis=1)
 
 
 def broadcast_row(row: jax.Array, rows: int) -> jax.Array:
@@ -129,7 +134,7 @@ def broadcast_row(row: jax.Array, rows: int) -> jax.Array:
 
 
 def reduce_rows(reduction: Callable[..., jax.Array], fragment: jax.Array, columns: int = MMA_N) -> jax.Array:
-    """The sum, maximum or minimum of each row, in each of ``columns`` columns."""
+    """The sum, maximum or minimum of each row of a fragment, broadcast to ``columns`` columns."""
     result = lax.broadcast_in_dim(reduction(fragment, axis=1), (len(fragment), columns), (0,))
     return result if interpreting() else with_layout(result)
 
@@ -139,14 +144,14 @@ def split_columns(fragment: jax.Array, columns: int) -> list[jax.Array]:
 
 
 def element_iota(shape: tuple[int, ...]) -> jax.Array:
-    """The last coordinate of lanes."""
+    """The last coordinate of a strided array: each element's index in its vector."""
     if interpreting():
         return lax.broadcasted_iota(jnp.int32, shape, 2)
     return constants([i % shape[2] for i in range(per_thread(shape))], shape)
 
 
 def split(values: jax.Array, axis: int) -> list[jax.Array]:
-    """Lanes as one array for each step (axis 0), or for each place in a vector (axis 2)."""
+    """Split a strided array into its steps (axis 0), or into the elements of its vectors (axis 2)."""
     count, length = values.shape[axis], values.shape[2]
     result = Shape((1, THREADS, length) if axis == 0 else (len(values), THREADS, 1), values.dtype)
     if interpreting():
@@ -154,14 +159,14 @@ def split(values: jax.Array, axis: int) -> list[jax.Array]:
 
     def parts(registers: Sequence[Any]) -> list[Any]:
         scalars = elements(registers)
-        runs = batched(scalars, length) if axis == 0 else [scalars[place::length] for place in range(length)]
-        return [as_registers(run, result.shape) for run in runs]
+        groups = batched(scalars, length) if axis == 0 else [scalars[place::length] for place in range(length)]
+        return [as_registers(group, result.shape) for group in groups]
 
     return inline_mlir(parts, [values], [result] * count)
 
 
 def broadcast(values: jax.Array, length: int, steps: int | None = None) -> jax.Array:
-    """Lanes of single values, or of a single step, broadcast to that ``length`` and that many ``steps``."""
+    """Broadcast a strided array to vectors of ``length`` and to that many ``steps``, from one of either."""
     result = Shape((steps or len(values), THREADS, length), values.dtype)
     if interpreting():
         return jnp.broadcast_to(values, result.shape)
@@ -174,25 +179,26 @@ def broadcast(values: jax.Array, length: int, steps: int | None = None) -> jax.A
 
 
 def _holdings(shape: tuple[int, ...]) -> np.ndarray:
-    """The flat positions that each thread holds of lanes or of a fragment, in the order of its registers."""
+    """For each thread, the flat positions that it holds of a strided array or a fragment, in register order."""
     positions = np.arange(math.prod(shape), dtype=np.int32)
     if len(shape) == 3:
         return positions.reshape(shape).transpose(1, 0, 2).reshape(THREADS, -1)
-    # 64 rows, warp, upper or lower 8 rows, row; strip, thread of the row's four, neighbour
+    # A row is (64 rows, warp, upper or lower 8, row), and a column is (8 columns, lane of the row's four, column).
     return positions.reshape(-1, 4, 2, 8, shape[1] // MMA_N, 4, 2).transpose(1, 3, 5, 0, 4, 2, 6).reshape(THREADS, -1)
 
 
 def repeat_elements(values: jax.Array, times: int) -> jax.Array:
-    """Lanes in which each element of a vector comes that many times."""
+    """Repeat each element of a strided array within its vector, which becomes ``times`` as long."""
     return permute_registers(
         values, (*values.shape[:2], values.shape[2] * times), np.arange(per_thread(values.shape)).repeat(times)
     )
 
 
 def permute_registers(values: jax.Array, shape: tuple[int, ...], order: Any) -> jax.Array:
-    """Lanes or a fragment of which each thread holds, as its i-th element, the ``order[i]``-th that it held.
+    """An array of ``shape`` whose i-th element in each thread is that thread's ``order[i]``-th element of ``values``.
 
-    A thread holds lanes by step and place, and a fragment by 64 rows, strip, row and neighbour.
+    A thread holds a strided array in the order (step, element), and a fragment in the order (64 rows, 8 columns, upper
+    or lower row, left or right column). No data passes between threads.
     """
     order = np.ravel(order)
     if interpreting():
@@ -208,25 +214,25 @@ def permute_registers(values: jax.Array, shape: tuple[int, ...], order: Any) -> 
 
 
 def by_column(fragment: jax.Array) -> jax.Array:
-    """As lanes, with a step for each of a thread's `thread_columns`, and its `thread_rows` in the vector."""
+    """A fragment as a strided array, with a step for each of `thread_columns` and `thread_rows` in the vector."""
     order = np.arange(per_thread(fragment.shape)).reshape(-1, fragment.shape[1] // MMA_N, 2, 2).transpose(1, 3, 0, 2)
     return permute_registers(fragment, (fragment.shape[1] // 4, THREADS, len(fragment) // WARP), order)
 
 
 def thread_columns(count: int) -> jax.Array:
-    """Lanes of the columns that a thread holds of a fragment with ``count``."""
+    """The columns that each thread holds of a fragment that is ``count`` wide, one in each step."""
     step, thread = steps_and_threads(count // 4)
     return _opaque(2 * (thread & 3)) + ((step >> 1) * MMA_N + (step & 1))
 
 
 def thread_rows(numbers: jax.Array) -> jax.Array:
-    """For lanes that number a thread's rows of a fragment, from 0: those rows."""
+    """The row of a fragment that each thread holds as its n-th, for each n in the strided array ``numbers``."""
     thread = steps_and_threads(len(numbers))[1]
     return (thread >> 5) * 16 + ((thread & (WARP - 1)) >> 2) + (numbers >> 1) * FRAGMENT_ROWS + (numbers & 1) * 8
 
 
 def as_int16(words: jax.Array) -> jax.Array:
-    """Lanes of int32 as twice as many int16, the low one first."""
+    """Reinterpret each int32 of a strided array as two int16, the low half first."""
     result = Shape((*words.shape[:2], 2 * words.shape[2]), jnp.int16)
     if interpreting():
         return lax.bitcast_convert_type(words, result.dtype).reshape(result.shape)

@@ -1,4 +1,7 @@
-"""Warp shuffles, and the reductions and scans that are written with them."""
+"""Warp shuffles, and the maximum and the prefix sums that take one instruction or a few.
+
+Pallas reduces whole axes only. It has no shuffle, no reduction over one warp, and no prefix sum.
+"""
 
 from typing import Literal
 
@@ -13,9 +16,9 @@ from apitensor.pallas.gpu.ptx.registers import WARP
 
 
 def shuffle(values: jax.Array, mode: Literal["down", "bfly"], distance: int) -> jax.Array:
-    """The lanes of the thread that is ``distance`` further on in the warp, or whose number differs by that bit.
+    """Each thread gets the vectors of lane ``own + distance`` ("down") or ``own ^ distance`` ("bfly") of its warp.
 
-    A thread that has no such partner keeps its own. Each must hold whole words of 32 bits.
+    A thread with no such partner keeps its own. Each thread must hold a whole number of 32-bit words.
     """
     if values.dtype == jnp.bool_:
         return convert(shuffle(convert(values, jnp.uint8), mode, distance), jnp.bool_)
@@ -36,7 +39,10 @@ def shuffle(values: jax.Array, mode: Literal["down", "bfly"], distance: int) -> 
 
 
 def warp_max(counts: jax.Array) -> jax.Array:
-    """As a scalar, the largest of lanes of int32 in this warp, or perhaps in the block: the end for a loop."""
+    """The largest int32 that this warp holds of a strided array, as a scalar.
+
+    The twin gives the largest in the whole block. So use it where all warps agree, or as the bound of a masked loop.
+    """
     if interpreting():
         return counts.max()
 
@@ -48,7 +54,7 @@ def warp_max(counts: jax.Array) -> jax.Array:
 
 
 def thread_scan(values: jax.Array) -> jax.Array:
-    """For lanes of single int32: the sum of each step and those before it."""
+    """The inclusive prefix sum along the steps of a strided int32 array whose vectors have one element."""
     if interpreting():
         return lax.cumsum(values, axis=0)
 
@@ -59,6 +65,7 @@ def thread_scan(values: jax.Array) -> jax.Array:
 
 
 def warp_scan(values: jax.Array) -> jax.Array:
+    """The inclusive prefix sum over the lanes of a warp, each of which holds one int32 or float32. It has no twin."""
     add = "add.f32" if values.dtype == jnp.float32 else "add.s32"
 
     def text(total: list[str], value: list[str]) -> str:

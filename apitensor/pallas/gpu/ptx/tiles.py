@@ -1,6 +1,9 @@
-"""Rows of an array in shared memory, as products read them, and a ring that fetches them ahead of their use.
+"""Tiles in shared memory, in the swizzled layout that the tensor cores read, filled from any rows of an array.
 
-A tile is cut into strips of 128 bytes, within which the 16-byte vectors of row r are permuted by r modulo 8.
+Pallas's copies into tiled shared memory start at a multiple of 8 rows, and cannot gather rows or stop at a traced
+count. TMA also needs a row stride that is a multiple of 16 bytes. The sequences of a ragged batch start anywhere.
+
+A tile is cut into strips of 128 bytes. Within a strip, the 16-byte vectors of row r are permuted by r modulo 8.
 """
 
 import dataclasses
@@ -19,35 +22,39 @@ from apitensor.pallas.gpu.ptx.buffer import Barriers, Buffer, Shared
 from apitensor.pallas.gpu.ptx.registers import VECTOR_BYTES, column_iota, row_iota, strided_grid, where
 
 SWIZZLE_BYTES = 128
-MMA_K = 16  # A product takes a multiple of this along the axis that it sums.
+MMA_K = 16  # The summed axis of a matmul is a multiple of this.
 
-# The row of an array for each row of a tile, or the first of consecutive ones.
+# Which rows of an array a tile holds: the first of consecutive ones, or a function from the tile's row to the array's.
 Rows = Index | Callable[[jax.Array], jax.Array]
 
 
-def static(**options: Any) -> Any:
-    """For a field of scratch memory that `launch` leaves as it is."""
-    return dataclasses.field(metadata={"static": True}, **options)
+def static() -> Any:
+    """Marks a field of a scratch dataclass that is no memory, so that `launch` passes it on as it is."""
+    return dataclasses.field(metadata={"static": True})
 
 
 def repeat(count: int, step: Callable[[Any], None]) -> None:
+    """Run ``step`` in a loop, or with the constant 0 if there is only one turn."""
     step(0) if count == 1 else pl.loop(0, count)(step)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Tiles:
-    """Scratch memory with a tile of ``rows`` × ``width`` in each of its slots."""
+    """Scratch memory with one tile of ``rows`` × ``width`` for each stage of a pipeline."""
 
     memory: Any
-    barriers: Any  # None unless TMA fills it
+    barriers: Any  # one for each stage if TMA fills the tiles, or else None
     stages: int = static()
     rows: int = static()
     width: int = static()
 
     @classmethod
     def of(cls, *sources: Any, stages: int, rows: int, width: int, may_overrun: bool = False) -> "Tiles":
-        """With ``may_overrun``, only whole consecutive rows are fetched, and those past the count may hold anything."""
+        """Ask for tiles that can be filled from any of ``sources``.
+
+        ``may_overrun`` allows TMA. The caller then fetches only consecutive rows, and ignores those past its count.
+        """
         dtype = sources[0].dtype
         strip = SWIZZLE_BYTES // dtype.itemsize
         strips = ceil_div(width, strip)
@@ -69,6 +76,7 @@ class Tiles:
         return Tile(self, stage, self.width)
 
     def position(self, stage: Index, row: Any, column: Any) -> jax.Array:
+        """Where an element lies in `memory`, after the swizzle."""
         strip, within = div_rem(column, self.strip)
         swizzled = within ^ ((row & 7) * (VECTOR_BYTES // self.memory.dtype.itemsize))
         return ((stage * self.strips + strip) * self.rows + row) * self.strip + swizzled
@@ -83,22 +91,25 @@ class Tiles:
         *,
         piece_width: int | None = None,
     ) -> None:
-        """Start to copy ``count`` rows, and of those a piece as wide as a tile, or ``piece_width``. The rest is 0."""
+        """Start to copy ``count`` rows of ``source`` into a stage, and zeros where there is no such row or column.
+
+        Of each row it takes the ``piece``-th run of ``piece_width`` columns, which is the tile's width by default.
+        """
         if self.barriers is not None:
             assert not callable(rows)
             if not interpreting():
                 return self._fetch_by_tma(stage, source, rows, piece * self.width)
-            count = len(source) - rows
+            count = len(source) - rows  # The twin overruns the count, as TMA does.
         width = piece_width or self.width
         first, length = piece * width, source.max_length(source.shape[1], width)
         is_whole = source.shape[1] % width == 0 and width == self.strips * self.strip
         end = None if is_whole else jnp.minimum(width, source.shape[1] - first)
-        # Short vectors are so many that they go in a loop.
-        together = self.rows if length * source.dtype.itemsize >= 8 else MMA_K
+        # Short vectors take too many instructions to unroll, so their rows are copied in a loop.
+        rows_at_once = self.rows if length * source.dtype.itemsize >= 8 else MMA_K
 
         def copy_rows(group: Index) -> None:
-            row, vector = strided_grid(together, self.strip // length)
-            row += group * together
+            row, vector = strided_grid(rows_at_once, self.strip // length)
+            row += group * rows_at_once
             at, filled = rows(row) if callable(rows) else rows + row, where(row < count, length, 0)
             for strip in range(self.strips):
                 column = vector * length + strip * self.strip
@@ -106,11 +117,11 @@ class Tiles:
                 to = self.position(stage, row, vector * length) + strip * self.rows * self.strip
                 self.memory.copy(to, source, at, first + column, count=inside, length=length)
 
-        repeat(self.rows // together, copy_rows)
+        repeat(self.rows // rows_at_once, copy_rows)
 
     def _fetch_by_tma(self, stage: Index, source: Any, row: Index, column: Index) -> None:
         for strip in range(self.strips):
-            # What lies outside the array comes as zeros. Pallas allows that only for a start that it does not know.
+            # TMA gives zeros outside the array. Pallas refuses a static slice that leaves it, so the start is hidden.
             columns = pl.ds(pl.multiple_of(column + constants([strip * self.strip], ()), MMA_K), self.strip)
             window = source.ref.at[source.member, pl.ds(row, self.rows), columns]
             plgpu.copy_gmem_to_smem(window, self.memory.ref.at[stage, strip], self.barriers.at[stage])
@@ -121,6 +132,8 @@ class Tiles:
 
 
 class Tile(NamedTuple):
+    """One stage of `Tiles`, as an operand of `matmul`."""
+
     tiles: Tiles
     stage: Index
     width: int
@@ -146,6 +159,6 @@ class Tile(NamedTuple):
         return self.tiles.position(self.stage, *((column, row) if self.is_transposed else (row, column)))
 
     def read(self) -> jax.Array:
-        """As a fragment."""
+        """Load the tile into registers, as a fragment."""
         positions = self.position(row_iota(self.shape), column_iota(self.shape))
         return self.tiles.memory.load(positions, length=1 if self.is_transposed else 2)

@@ -1,4 +1,8 @@
-"""Lanes of neighbours that start at any element of a flat array. They move as aligned vectors, shifted in registers."""
+"""Vectors that start at any element of a flat array. They move as aligned vectors, and are shifted in registers.
+
+Pallas has no unaligned vector access, and the GPU has none either. Single elements would take up to 16 times as many
+instructions.
+"""
 
 from collections.abc import Callable
 
@@ -13,11 +17,11 @@ from apitensor.pallas.gpu.ptx.elementwise import convert
 from apitensor.pallas.gpu.ptx.registers import where
 from apitensor.pallas.gpu.ptx.shuffles import shuffle
 
-SHORTEST_BYTES = 4  # of a run that is shifted or may be cut short
+SHORTEST_BYTES = 4  # of a vector that is shifted or may be cut short
 
 
 def _shifted(first: jax.Array, second: jax.Array, shift: Index) -> jax.Array:
-    """Each vector of ``first`` from element ``shift`` on, continued by that of ``second``."""
+    """A funnel shift: each vector of ``first`` from element ``shift`` on, continued by that of ``second``."""
     if first.dtype == jnp.bool_:
         return convert(_shifted(convert(first, jnp.uint8), convert(second, jnp.uint8), shift), jnp.bool_)
     if interpreting():
@@ -50,17 +54,17 @@ def start_load(
     shift: int | None,
     may_end: bool = True,
 ) -> Callable[[], jax.Array]:
-    """Start to load ``length`` elements from each position. The function gives them, and anything outside the ``part``.
+    """Start to load a vector of ``length`` elements from each position, and return a function that gives the vectors.
 
-    ``shift`` is the positions modulo the length, if that is known. Without ``may_end``, a vector's worth of
-    the array follows each run. Starting several loads first lets them overlap.
+    Start several loads before finishing any, so that they overlap. Elements outside ``part`` hold anything. ``shift``
+    is ``at % length`` if that is known. ``may_end=False`` promises that the array goes on for a vector after each one.
     """
     low, high = part or (0, length)
     shift = 0 if length == 1 else shift
     first, offset = (at & -length, (at & (length - 1)).astype(jnp.int32)) if shift is None else (at - shift, shift)
     mask = all_of(mask, None if part is None else jnp.asarray(low < high))
 
-    whole = len(source) & -length if may_end else len(source)  # the elements that whole vectors hold
+    whole = len(source) & -length if may_end else len(source)  # where the last aligned vector ends
 
     def load(at: jax.Array, is_needed: jax.Array | None) -> jax.Array:
         return source.load(at, mask=all_of(mask, is_needed, at < whole if whole < len(source) else None), length=length)
@@ -72,7 +76,7 @@ def start_load(
         values = vectors if following is None else _shifted(vectors, following, offset)
         if whole == len(source):
             return values
-        # The rest waits until now, since a branch between the loads would keep them from overlapping.
+        # The array's last few elements are loaded only now, since a branch between loads keeps them from overlapping.
         start = jnp.maximum(jnp.clip(whole - at, 0, length).astype(jnp.int32), low)
         return source.load_into(values, at, (start, high if mask is None else where(mask, high, 0)))
 
@@ -82,10 +86,11 @@ def start_load(
 def store_unaligned(
     out: Buffer, at: jax.Array, values: jax.Array, *, mask: jax.Array, ends: tuple[jax.Array, jax.Array] | None
 ) -> None:
-    """Store lanes of a run. ``ends``, if any are near, is whether it starts at each position, and what remains.
+    """Store vectors that follow each other in a row of ``out``, from any position.
 
-    A thread stores the aligned vector that begins in its own, so the next thread of its warp must hold what follows.
-    One that serves only for that is masked off.
+    A thread stores the aligned vector that begins inside its own, and takes the rest of it from the next lane. So a
+    lane must hold the vector after that of the lane before, and a warp's last lane only supplies it and is masked off.
+    Near a row's ends, ``ends`` says whether each vector is the row's first, and how many elements remain from it on.
     """
     length = values.shape[2]
     head, part = (-at & (length - 1)).astype(jnp.int32), None

@@ -1,6 +1,15 @@
-"""The projection ``x @ w``, and the gradient of w. Writing the first, or reading its gradient, limits the speed.
+"""The projection ``x @ w``, and the gradient of w. Bound by memory: by writing the one, and by reading its cotangent.
 
-Unlike a library product, these need no workspace, no pass to clear the spare rows of x, and none to pad an odd number.
+    x: [rows, hx]    w: [hx, columns]    projection, gradient: [rows, columns]
+
+    `project`: a block keeps up to 128 columns of w in shared memory
+        for each of its tiles of 64 rows: projection[tile, those columns] = x[tile] @ w[:, those columns]
+
+    `w_gradient`, split-K: a block owns a tile of w and one split of the rows
+        for each k-tile of rows in the split: acc += x[k, tile's rows].T @ gradient[k, tile's columns]
+        sums[split, tile] = acc                         # XLA adds the splits up, in a fixed order
+
+Unlike cuBLAS, these need no workspace, no pass that clears the spare rows of x, and none that pads an odd count.
 """
 
 from typing import Any
@@ -22,11 +31,11 @@ from apitensor.pallas.gpu.ptx.tiles import MMA_K, SWIZZLE_BYTES, Tiles
 # Tuned on an H100, on the benchmark's workloads.
 _PROJECTING_STAGES, _PROJECTING_BLOCKS_PER_SM = 2, 3
 _SUMMING_STAGES, _SUMMING_BLOCKS_PER_SM = (4, 3, 2), 1
-_SUMMED_ROW_BYTES = 128
+_K_TILE_BYTES = 128
 
 
 def project(x: jax.Array, w: jax.Array, *, precision: Any) -> jax.Array:
-    """``x @ w`` for two matrices, in the dtype of x. A block keeps some columns of w, and tiles of x stream past."""
+    """``x @ w`` for two matrices, in the dtype of x."""
     result = jax.ShapeDtypeStruct((len(x), w.shape[1]), x.dtype)
     if not (x.size and w.size):
         return jnp.zeros_like(result)
@@ -34,74 +43,69 @@ def project(x: jax.Array, w: jax.Array, *, precision: Any) -> jax.Array:
     width, deepest = piece_width(w.shape[1], w.dtype), round_up(piece_depth(len(w), w.dtype), MMA_K)
     across, tiles = ceil_div(w.shape[1], width), ceil_div(len(x), FRAGMENT_ROWS)
 
-    def scratch(depth: int, keeps: bool) -> tuple[Mainloop, Epilogue]:
+    def scratch(depth: int, is_resident: bool) -> tuple[Mainloop, Epilogue]:
         pieces = ceil_div(len(w), depth)
-        kept = Tiles.of(w, stages=pieces if keeps else _PROJECTING_STAGES, rows=depth, width=width)
-        moving = Tiles.of(x, stages=_PROJECTING_STAGES, rows=FRAGMENT_ROWS, width=depth, may_overrun=True)
-        return Mainloop(kept, moving, pieces, keeps), Epilogue.of(result)
+        stationary = Tiles.of(w, stages=pieces if is_resident else _PROJECTING_STAGES, rows=depth, width=width)
+        streamed = Tiles.of(x, stages=_PROJECTING_STAGES, rows=FRAGMENT_ROWS, width=depth, may_overrun=True)
+        return Mainloop(stationary, streamed, pieces, is_resident, is_compute_bound=False), Epilogue.of(result)
 
     memory = first_that_fits([scratch(deepest, True), scratch(SWIZZLE_BYTES // w.dtype.itemsize, False)])
-    depth = memory[0].kept.rows
-    runs = max(1, min(tiles, resident_blocks(memory, _PROJECTING_BLOCKS_PER_SM) // across))
+    depth = memory[0].stationary.rows
+    splits = max(1, min(tiles, resident_blocks(memory, _PROJECTING_BLOCKS_PER_SM) // across))
 
     def kernel(block: jax.Array, x: Buffer, w: Buffer, out: Buffer, mainloop: Mainloop, epilogue: Epilogue) -> None:
-        run, part = div_rem(block, across)
+        split, columns = div_rem(block, across)
 
         def rows(tile: jax.Array) -> tuple[jax.Array, jax.Array]:
-            first = (tile * runs + run) * FRAGMENT_ROWS
+            first = (tile * splits + split) * FRAGMENT_ROWS
             return first, len(x) - first
 
         mainloop.run(
-            ceil_div(tiles - run, runs),
+            ceil_div(tiles - split, splits),
             (FRAGMENT_ROWS, width),
-            lambda stage, piece: mainloop.kept.fetch(stage, w, piece * depth, len(w) - piece * depth, part),
-            lambda stage, tile, piece: mainloop.moving.fetch(stage, x, *rows(tile), piece),
-            lambda kept, moving: (moving, kept),
+            lambda stage, piece: mainloop.stationary.fetch(stage, w, piece * depth, len(w) - piece * depth, columns),
+            lambda stage, tile, piece: mainloop.streamed.fetch(stage, x, *rows(tile), piece),
+            lambda stationary, streamed: (streamed, stationary),
             precision,
-            lambda tile, acc, _: epilogue.store_rows(out, *rows(tile), part, acc),
+            lambda tile, acc, _: epilogue.store_rows(out, *rows(tile), columns, acc),
             None,
         )
 
-    return launch("match_projection", kernel, (x, w), result, blocks=runs * across, scratch=memory)
+    return launch("match_projection", kernel, (x, w), result, blocks=splits * across, scratch=memory)
 
 
 def w_gradient(x: jax.Array, gradient: jax.Array, count: jax.Array, *, precision: Any) -> jax.Array:
-    """``x[:count].T @ gradient[:count]`` in float32.
-
-    A block owns a tile of w and a run of rows, and writes a partial sum; XLA adds those up in a fixed order.
-    """
+    """``x[:count].T @ gradient[:count]`` in float32."""
     if not (x.size and gradient.size):
         return jnp.zeros((x.shape[1], gradient.shape[1]), jnp.float32)
     height, width = min(WIDEST_PIECE, round_up(x.shape[1], FRAGMENT_ROWS)), piece_width(gradient.shape[1], x.dtype)
-    down, across, step = (
-        ceil_div(x.shape[1], height),
-        ceil_div(gradient.shape[1], width),
-        _SUMMED_ROW_BYTES // x.dtype.itemsize,
-    )
-    options = ([Tiles.of(x, stages=n, rows=step, width=side) for side in (height, width)] for n in _SUMMING_STAGES)
+    down, across = ceil_div(x.shape[1], height), ceil_div(gradient.shape[1], width)
+    depth = _K_TILE_BYTES // x.dtype.itemsize
+    options = ([Tiles.of(x, stages=n, rows=depth, width=side) for side in (height, width)] for n in _SUMMING_STAGES)
     scratch = first_that_fits(options, _SUMMING_BLOCKS_PER_SM)
-    runs = max(1, min(resident_blocks(scratch, _SUMMING_BLOCKS_PER_SM) // (down * across), ceil_div(len(x), 4 * step)))
+    resident = resident_blocks(scratch, _SUMMING_BLOCKS_PER_SM)
+    splits = max(1, min(resident // (down * across), ceil_div(len(x), 4 * depth)))
 
-    def kernel(block: jax.Array, x: Buffer, gradient: Buffer, count: Buffer, sums: Buffer, *tiles: Tiles) -> None:
-        run, tile = div_rem(block, down * across)
+    def kernel(block: jax.Array, x: Buffer, gradient: Buffer, count: Buffer, sums: Buffer, tiles: list[Tiles]) -> None:
+        split, tile = div_rem(block, down * across)
         pieces, real_rows = div_rem(tile, across), jnp.clip(count.load(0), 0, len(x))
 
-        def fetch(index: jax.Array, stage: jax.Array) -> None:
-            first = (index * runs + run) * step
+        def fetch(step: jax.Array, stage: jax.Array) -> None:
+            first = (step * splits + split) * depth
             for side, source, piece in zip(tiles, (x, gradient), pieces, strict=True):
                 side.fetch(stage, source, first, real_rows - first, piece)
 
-        def add(index: jax.Array, acc: jax.Array) -> jax.Array:
-            stage = pipeline.wait(index)
+        def add(step: jax.Array, acc: jax.Array) -> jax.Array:
+            stage = pipeline.wait(step)
             return matmul(tiles[0][stage].T, tiles[1][stage], acc, precision=precision)
 
-        steps = ceil_div(jnp.maximum(ceil_div(real_rows, step) - run, 0), runs)
+        steps = ceil_div(jnp.maximum(ceil_div(real_rows, depth) - split, 0), splits)
         pipeline = Pipeline(steps, fetch, tiles)
         acc = lax.fori_loop(0, steps, add, full((height, width), 0, jnp.float32))
         at = pieces[0] * height + row_iota(acc.shape), pieces[1] * width + column_iota(acc.shape)
-        sums.store(run, *at, value=acc, length=2)
+        sums.store(split, *at, value=acc, length=2)
 
-    sums = jax.ShapeDtypeStruct((runs, down * height, across * width), jnp.float32)
+    sums = jax.ShapeDtypeStruct((splits, down * height, across * width), jnp.float32)
     operands = (x, gradient.astype(x.dtype), count[None])
-    sums = launch("match_w_gradient", kernel, operands, sums, blocks=runs * down * across, scratch=scratch)
+    sums = launch("match_w_gradient", kernel, operands, sums, blocks=splits * down * across, scratch=[scratch])
     return sums[:, : x.shape[1], : gradient.shape[1]].sum(0)

@@ -1,9 +1,15 @@
-"""Late interaction with documents that tiles in shared memory cannot take: named ones, codes, or narrower floats.
+"""MaxSim on documents that go straight into registers: candidates named by id, packed codes, or narrower floats.
 
-A block keeps a tile of query tokens and owns a run of documents. It cuts those into slices of 16 rows, and each warp
-walks a quarter of the slices, loading later ones into registers while it multiplies one. Its threads compare their
-maxima only where a document ends. Reading the documents limits the speed for floats and for 8 bits, and the
-instructions around each product do for fewer.
+    queries: [tokens, width]    documents: [rows, width], or words of codes    maxima, winners: [documents, tokens]
+
+    a block owns a run of documents, cuts them into slices of 16 rows, and gives each warp a quarter of the slices
+    for each tile of its query tokens, kept in shared memory:
+        for each of the warp's slices:                  # the next ones are loading meanwhile
+            update each token's running max with slice @ tokens.T
+            where a document ends: merge the lanes' maxima into a table in shared memory
+        merge the warps' tables, and store them
+
+Reading the documents limits the speed for floats and for 8 bits. For fewer bits, the instructions around the matmul do.
 """
 
 import functools
@@ -40,49 +46,49 @@ from apitensor.pallas.gpu.running_max import initial_max, merge_max, select_max,
 from apitensor.pallas.ragged.offsets import blocks_to_check, check_offsets
 
 _WARPS = THREADS // WARP
-_FIRST, _LAST, _WALKERS = range(3)  # what the block lists of each document; the last has a bit for each warp
+_FIRST, _LAST, _WARP_MASK = range(3)  # of each document: its first row, its last, and the warps that take it
 
 # Tuned on an H200, on the benchmark's workloads.
-_HEIGHT = 16  # of a slice
+_HEIGHT = 16  # rows in a slice
 _MOST_TOKENS, _LONGEST_RUN, _BLOCKS_PER_SM = 128, 32, 5
-_FEWEST_WAVES = {False: 3, True: 10}  # by whether there are candidates
-_MOST_IN_FLIGHT = 3  # slices of a warp, if they and their products take few registers
+_WAVES = {False: 3, True: 10}  # the fewest waves of blocks, without candidates and with them
+_MOST_IN_FLIGHT = 3  # slices that a warp loads ahead, if they and their accumulators take few registers
 
 
 class _Scratch(NamedTuple):
     tokens: Tiles
     # Warp w writes the maxima of the run's document d into row d + w, which no other warp reaches.
     tables: list[Any]
-    documents: Any
-    starts: Any  # of each warp: the document and the row
-    sums: Any
+    documents: Any  # `_FIRST`, `_LAST` and `_WARP_MASK`
+    starts: Any  # the document and the row at which each warp starts
+    scan: Any
 
     @property
     def tile(self) -> int:
         return self.tables[0].shape[1]
 
 
-class _Place(NamedTuple):
-    """A warp's slice, in each of its threads."""
+class _Slice(NamedTuple):
+    """The rows that a warp multiplies at once. All its lanes hold the same values."""
 
     document: jax.Array
     first: jax.Array
-    last: jax.Array  # row of the document
+    last: jax.Array  # the document's last row
 
     @property
     def ends(self) -> jax.Array:
-        """1 if it is the document's last."""
+        """1 if this is the document's last slice, or else 0."""
         return where(self.first + _HEIGHT > self.last, 1, 0)
 
 
-def _product_dtype(search: Search, precision: Any) -> Any:
+def _matmul_dtype(search: Search, precision: Any) -> Any:
     is_default = set(precision or ()) <= {lax.Precision.DEFAULT}
     return BYTE_PAIRS if search.bits and is_default else search.queries.dtype
 
 
 def _plan(search: Search, with_winners: bool, precision: Any) -> tuple[GatheredMatmul, _Scratch]:
     source = Shape(search.documents.shape, search.documents.dtype)
-    gathered = GatheredMatmul(source, search.bits, _product_dtype(search, precision), _HEIGHT)
+    gathered = GatheredMatmul(source, search.bits, _matmul_dtype(search, precision), _HEIGHT)
     tokens = len(search.queries) // (1 if search.candidates is None else max(search.query_count, 1))
     tokens = min(power_of_two_from(tokens), _MOST_TOKENS >> with_winners)
 
@@ -98,134 +104,132 @@ def _plan(search: Search, with_winners: bool, precision: Any) -> tuple[GatheredM
 def why_not(search: Search, precision: Any) -> str | None:
     if resident_blocks(_plan(search, True, precision)[1], 1):
         return None
-    return f"{WARP} query tokens of width {search.queries.shape[1]} do not fit into this card's shared memory"
+    return f"{WARP} query tokens of width {search.queries.shape[1]} do not fit into this GPU's shared memory"
 
 
 def token_maxima(search: Search, *, with_winners: bool, precision: Any) -> list[jax.Array]:
-    """As `maxsim.token_maxima`. With candidates, row j of the results is for the j-th that each token's query names."""
+    """Like `dense.token_maxima`. With candidates, row j of a result is for the j-th candidate of each query."""
     gathered, scratch = _plan(search, with_winners, precision)
-    tile, count, capacity = scratch.tile, search.members, len(search.queries)
+    tile, count, capacity = scratch.tile, search.documents_per_query, len(search.queries)
+    # The blocks of one group serve a tile of tokens, or with candidates all the tokens of one query.
     groups = ceil_div(capacity, tile) if search.candidates is None else search.query_count
     most_slices = ceil_div(len(search.documents), _HEIGHT) + 1  # Their sum over a run must fit into int32.
-    run = ceil_div(
-        count * groups, resident_blocks(scratch, _BLOCKS_PER_SM) * _FEWEST_WAVES[search.candidates is not None]
-    )
+    run = ceil_div(count * groups, resident_blocks(scratch, _BLOCKS_PER_SM) * _WAVES[search.candidates is not None])
     run = min(run, _LONGEST_RUN, (2**31 - 2 * THREADS) // most_slices)
     run = ceil_div(count, ceil_div(count, run))
     blocks = groups * ceil_div(count, run)
-    is_light = gathered.dtype == BYTE_PAIRS and gathered.pieces == 1 and tile == WARP and not with_winners
+    is_int8 = gathered.dtype == BYTE_PAIRS
+    is_light = is_int8 and gathered.pieces == 1 and tile == WARP and not with_winners
     in_flight = _MOST_IN_FLIGHT if is_light and search.candidates is None else 1
 
-    def kernel(block: jax.Array, buffers: Search, factors: Buffer | None, statuses: Buffer, *rest: Any) -> None:
-        (*results, scratch), (number, group), offsets = rest, div_rem(block, groups), buffers.query_offsets
+    def kernel(
+        block: jax.Array, buffers: Search, factors: Buffer | None, statuses: Buffer, results: Any, scratch: _Scratch
+    ) -> None:
+        (number, group), offsets = div_rem(block, groups), buffers.query_offsets
         if search.candidates is None:
             start, end = group * tile, jnp.minimum(offsets.load(search.query_count), (group + 1) * tile)
         else:
             start, end = offsets.load(group), offsets.load(group + 1)
         start, end = jnp.clip(start, 0, capacity), jnp.clip(end, 0, capacity)
-        steps = _share_out(buffers, len(search.documents), group, number * run, run, in_flight, scratch)
+        steps = _assign_slices(buffers, len(search.documents), group, number * run, run, in_flight, scratch)
 
         @pl.loop(0, ceil_div(jnp.maximum(end - start, 0), tile))
         def _(index: jax.Array) -> None:
             first_token = start + index * tile
-            gathered.keep(scratch.tokens, buffers.queries, first_token, end - first_token)
+            gathered.store_right(scratch.tokens, buffers.queries, first_token, end - first_token)
             _walk(buffers, gathered, steps, in_flight, scratch, precision)
             sync_threads()
             _write(results, number * run, jnp.minimum(run, count - number * run), first_token, end, factors, scratch)
 
-        pl.when(block < len(statuses))(lambda: check_offsets(statuses, block, *buffers.sides_like(search)))
+        pl.when(block < len(statuses))(lambda: check_offsets(statuses, block, *buffers.offsets_and_capacities(search)))
 
-    results = [Shape((min(blocks, blocks_to_check(search.document_offsets)),), jnp.int32)]
-    results += [Shape((count, capacity), x.dtype) for x in scratch.tables]
-    tokens, factors = gathered.in_bytes(search.queries) if gathered.dtype == BYTE_PAIRS else (search.queries, None)
-    return launch(
-        "maxsim_gathered", kernel, [search.replace(queries=tokens), factors], results, blocks=blocks, scratch=[scratch]
-    )
+    statuses = Shape((min(blocks, blocks_to_check(search.document_offsets)),), jnp.int32)
+    results = [statuses, [Shape((count, capacity), x.dtype) for x in scratch.tables]]
+    tokens, factors = gathered.quantize_right(search.queries) if is_int8 else (search.queries, None)
+    operands = search.replace(queries=tokens), factors
+    return jax.tree.leaves(launch("maxsim_gathered", kernel, operands, results, blocks=blocks, scratch=[scratch]))
 
 
-def _share_out(
+def _assign_slices(
     search: Search, capacity: int, query: jax.Array, first: jax.Array, run: int, in_flight: int, scratch: _Scratch
 ) -> jax.Array:
-    """List the run's documents, a thread for each, and where each warp starts. Gives a warp's number of slices."""
+    """List the run's documents, one in each thread, and where each warp starts. Returns the slices per warp."""
     ids = first + thread_index()
-    real = (thread_index() < run) & (ids < search.members)
+    real = (thread_index() < run) & (ids < search.documents_per_query)
     if search.candidates is not None:
         ids = search.candidates.load(query, ids, mask=real)
         real &= (ids >= 0) & (ids < search.document_count)
     start, end = (jnp.clip(search.document_offsets.load(ids + side, mask=real), 0, capacity) for side in (0, 1))
-    # An empty document walks one slice of row 0, so that no load needs a mask.
+    # An empty document gets one slice of row 0, so that no load needs a mask.
     real = end > start
     start, last = where(real, start, 0), where(real, end - 1, 0)
     slices = ceil_div(last + 1 - start, _HEIGHT)
-    ((before, total),) = block_scan([slices], scratch.sums)
+    ((before, total),) = block_scan([slices], scratch.scan)
     steps = ceil_div(total - (THREADS - run), _WARPS * in_flight) * in_flight
-    walkers = full(start.shape, 0, jnp.int32)
+    warp_mask = full(start.shape, 0, jnp.int32)
     for warp in range(_WARPS):
         skipped = warp * steps - before
-        walkers |= where(real & (skipped < slices) & (skipped + steps > 0), 1 << warp, 0)
+        warp_mask |= where(real & (skipped < slices) & (skipped + steps > 0), 1 << warp, 0)
         for row, value in enumerate([thread_index(), start + skipped * _HEIGHT]):
             scratch.starts.store(row, warp, value=value, mask=(skipped >= 0) & (skipped < slices))
-    for row, value in [(_FIRST, start), (_LAST, last), (_WALKERS, walkers)]:
+    for row, value in [(_FIRST, start), (_LAST, last), (_WARP_MASK, warp_mask)]:
         scratch.documents.store(row, thread_index(), value=value)
     return steps
 
 
-def _nothing(shape: tuple[int, ...], scratch: _Scratch) -> RunningMax:
+def _initial(shape: tuple[int, ...], scratch: _Scratch) -> RunningMax:
     return initial_max(shape, with_positions=len(scratch.tables) > 1)
 
 
 def _walk(
     search: Search, gathered: GatheredMatmul, steps: jax.Array, in_flight: int, scratch: _Scratch, precision: Any
 ) -> None:
-    warp, own_rows, (step, thread) = (
-        thread_index() >> 5,
-        gathered.source_rows(),
-        steps_and_threads(scratch.tile // WARP),
-    )
+    """The mainloop: each warp multiplies its ``steps`` slices by the tokens, and fills its rows of the tables."""
+    warp, row_offsets = thread_index() >> 5, gathered.source_rows()
+    step, thread = steps_and_threads(scratch.tile // WARP)
     tokens = gathered.result_columns(((thread & (WARP - 1)) >> 2) * len(step) + step)  # after `warp_merge_max`
     columns = scratch.tile // 4
 
-    def rows_at(place: _Place) -> jax.Array:
+    def rows_at(at: _Slice) -> jax.Array:
         """Past its end a document repeats its last row, which changes no maximum."""
-        first, last = (broadcast(x, 1, len(own_rows)) for x in (place.first, place.last))
-        return jnp.minimum(first + own_rows, last)
+        first, last = (broadcast(x, 1, len(row_offsets)) for x in (at.first, at.last))
+        return jnp.minimum(first + row_offsets, last)
 
-    def scales_at(place: _Place) -> jax.Array | None:
-        return search.scales.load(rows_at(place)) if search.bits else None
+    def scales_at(at: _Slice) -> jax.Array | None:
+        return search.scales.load(rows_at(at)) if search.bits else None
 
-    def after(place: _Place) -> _Place:
-        document = place.document + place.ends
+    def after(at: _Slice) -> _Slice:
+        document = at.document + at.ends
         first, last = (scratch.documents.load(row, document) for row in (_FIRST, _LAST))
-        return _Place(document, where(place.ends == 1, first, place.first + _HEIGHT), last)
+        return _Slice(document, where(at.ends == 1, first, at.first + _HEIGHT), last)
 
-    def finish(place: _Place, best: RunningMax) -> RunningMax:
+    def finish(at: _Slice, best: RunningMax) -> RunningMax:
         for table, values in zip(scratch.tables, warp_merge_max(best, (16, 8, 4)), strict=True):
-            table.store(broadcast(place.document + warp, 1, len(tokens)), tokens, value=values)
-        return select_max(broadcast(place.ends, columns) == 1, _nothing(best[0].shape, scratch), best)
+            table.store(broadcast(at.document + warp, 1, len(tokens)), tokens, value=values)
+        return select_max(broadcast(at.ends, columns) == 1, _initial(best[0].shape, scratch), best)
 
     def add_slices(turn: jax.Array, state: tuple[list[Any], RunningMax]) -> tuple[list[Any], RunningMax]:
         queue, best = state
         for index in range(in_flight):
-            (place, loaded, scales), following = queue[0], after(queue[-1][0])
-            rows, next_rows, next_scales = rows_at(place), rows_at(following), scales_at(following)
+            (at, loaded, scales), following = queue[0], after(queue[-1][0])
+            rows, next_rows, next_scales = rows_at(at), rows_at(following), scales_at(following)
             products, loaded = gathered.multiply(search.documents, rows, loaded, next_rows, scratch.tokens, precision)
             queue = [*queue[1:], (following, loaded, next_scales)]
             if scales is not None:
                 products *= broadcast(scales, columns)
             found = [products, *(broadcast(rows, columns) for _ in best[1:])]
-            best = merge_max(
-                best, functools.reduce(merge_max, map(list, zip(*(split(x, 0) for x in found), strict=True)))
-            )
-            is_last = (warp_max(place.ends) == 1) | (turn * in_flight + index == steps - 1)
-            best = lax.cond(is_last, functools.partial(finish, place), lambda best: best, best)
+            each_row = map(list, zip(*(split(x, 0) for x in found), strict=True))
+            best = merge_max(best, functools.reduce(merge_max, each_row))
+            is_last = (warp_max(at.ends) == 1) | (turn * in_flight + index == steps - 1)
+            best = lax.cond(is_last, functools.partial(finish, at), lambda best: best, best)
         return queue, best
 
     document, first = (scratch.starts.load(row, warp) for row in (0, 1))
-    places = [_Place(document, first, scratch.documents.load(_LAST, document))]
-    while len(places) < in_flight:
-        places.append(after(places[-1]))
-    queue = [(place, gathered.start_load(search.documents, rows_at(place)), scales_at(place)) for place in places]
-    lax.fori_loop(0, quotient(steps, in_flight), add_slices, (queue, _nothing((1, THREADS, columns), scratch)))
+    slices_in_flight = [_Slice(document, first, scratch.documents.load(_LAST, document))]
+    while len(slices_in_flight) < in_flight:
+        slices_in_flight.append(after(slices_in_flight[-1]))
+    queue = [(at, gathered.start_load(search.documents, rows_at(at)), scales_at(at)) for at in slices_in_flight]
+    lax.fori_loop(0, quotient(steps, in_flight), add_slices, (queue, _initial((1, THREADS, columns), scratch)))
 
 
 def _write(
@@ -237,16 +241,16 @@ def _write(
     factors: Buffer | None,
     scratch: _Scratch,
 ) -> None:
-    """Join what the warps found for each of ``count`` documents."""
-    together = THREADS // scratch.tile
+    """Merge what the warps found for each of ``count`` documents, and store it."""
+    at_once = THREADS // scratch.tile
 
-    @pl.loop(0, ceil_div(count, together))
+    @pl.loop(0, ceil_div(count, at_once))
     def _(step: jax.Array) -> None:
-        document, token = strided_grid(together, scratch.tile)
-        document += step * together
-        walkers, best = scratch.documents.load(_WALKERS, document), _nothing(token.shape, scratch)
+        document, token = strided_grid(at_once, scratch.tile)
+        document += step * at_once
+        warp_mask, best = scratch.documents.load(_WARP_MASK, document), _initial(token.shape, scratch)
         for warp in range(_WARPS):
-            has_walked = walkers & (1 << warp) != 0
+            has_walked = warp_mask & (1 << warp) != 0
             found = [table.load(document + warp, token, mask=has_walked) for table in scratch.tables]
             best = select_max(has_walked, merge_max(best, found), best)
         real = (document < count) & (first_token + token < end)

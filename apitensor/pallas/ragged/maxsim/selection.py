@@ -1,8 +1,11 @@
-"""The k largest of each row of keys, with no sort.
+"""The k largest of each row of keys, by radix select. A block holds up to 8,192 keys of one row in its registers.
 
-A block holds a part of a row in its registers. It finds the k-th largest key bit by bit, by counting, and writes those
-that reach it in the order in which they came. What the parts of a long row leave is selected from again. The latency of
-those counts limits the speed.
+    keys, ids: [rows, width]    results: [rows, parts * k]
+
+    for each bit, from the highest: raise the threshold by it, if at least k keys still reach that
+    store the keys that reach the threshold, in the order in which they came    # placed by a prefix sum
+
+A row of several parts is then selected from again. The latency of the block's sums limits the speed.
 """
 
 from typing import Any
@@ -28,48 +31,49 @@ _ABOVE = 2**16  # One sum counts the keys above the k-th in its upper half, and 
 
 
 def select(keys: jax.Array, ids: jax.Array, next_id: jax.Array, k: int) -> list[jax.Array]:
-    """The int32 keys and their ids, ``[rows, k]``. Of equal keys the first win; `LOWEST_KEY` fills up short rows.
+    """The k largest int32 keys of each row and their ids, as two arrays ``[rows, k]`` that are not sorted.
 
-    ``ids`` are those of each row's first keys. The others count up from ``next_id``.
+    Of equal keys the first win, and `LOWEST_KEY` fills up short rows. ``ids`` belong to each row's first keys. The ids
+    of the other keys count up from ``next_id``.
     """
     keys = jnp.pad(keys, ((0, 0), (0, -keys.shape[1] % _VECTOR)), constant_values=LOWEST_KEY)
     rows, width = keys.shape
     parts = ceil_div(width, _LONGEST_PART)
     vectors = ceil_div(max(k, ceil_div(width, parts)), THREADS * _VECTOR)
-    held = vectors * _VECTOR  # neighbours, by each thread
+    keys_per_thread = vectors * _VECTOR  # They are adjacent.
 
-    def kernel(block: jax.Array, keys: Buffer, ids: Buffer, next_id: Buffer, *rest: Buffer) -> None:
-        (*results, scratch), (row, part) = rest, div_rem(block, parts)
+    def kernel(block: jax.Array, keys: Buffer, ids: Buffer, next_id: Buffer, results: Any, scratch: Buffer) -> None:
+        row, part = div_rem(block, parts)
 
         def positions(length: int) -> jax.Array:
-            step, thread = steps_and_threads(held // length)
-            return (part * THREADS + thread) * held + step * length
+            step, thread = steps_and_threads(keys_per_thread // length)
+            return (part * THREADS + thread) * keys_per_thread + step * length
 
         def count(flags: jax.Array) -> tuple[jax.Array, jax.Array]:
-            """The sum of those before each, and of all."""
+            """The exclusive prefix sum of ``flags`` over the block's keys, and their total."""
             sums = thread_scan(flags)
-            ((before, total),) = block_scan([permute_registers(sums, (1, THREADS, 1), held - 1)], scratch)
-            return broadcast(before, 1, held) + sums - flags, total
+            ((before, total),) = block_scan([permute_registers(sums, (1, THREADS, 1), keys_per_thread - 1)], scratch)
+            return broadcast(before, 1, keys_per_thread) + sums - flags, total
 
         def try_bit(state: Any) -> Any:
-            bit, least, reaching = state
-            raised = least + (jnp.int32(1) << bit)
+            bit, threshold, reaching = state
+            raised = threshold + (jnp.int32(1) << bit)
             _, total = count(where(own >= raised, 1, 0))
-            return bit - 1, jnp.where(total >= k, raised, least), jnp.where(total >= k, total, reaching)
+            return bit - 1, jnp.where(total >= k, raised, threshold), jnp.where(total >= k, total, reaching)
 
         own = keys.load(row, positions(_VECTOR), mask=positions(_VECTOR) < width, length=_VECTOR)
-        at, start = positions(1), tuple(map(jnp.int32, (31, LOWEST_KEY, held * THREADS)))
-        own = where(at < width, permute_registers(own, at.shape, np.arange(held)), LOWEST_KEY)
-        _, least, _ = lax.while_loop(lambda state: (state[0] >= 0) & (state[2] > k), try_bit, start)
-        before, total = count(where(own > least, _ABOVE, where(own == least, 1, 0)))
+        at, start = positions(1), tuple(map(jnp.int32, (31, LOWEST_KEY, keys_per_thread * THREADS)))
+        own = where(at < width, permute_registers(own, at.shape, np.arange(keys_per_thread)), LOWEST_KEY)
+        _, threshold, _ = lax.while_loop(lambda state: (state[0] >= 0) & (state[2] > k), try_bit, start)
+        before, total = count(where(own > threshold, _ABOVE, where(own == threshold, 1, 0)))
         (above, equal), room = div_rem(before, _ABOVE), k - div_rem(total, _ABOVE)[0]
-        chosen, place = (own > least) | ((own == least) & (equal < room)), above + jnp.minimum(equal, room)
+        chosen, place = (own > threshold) | ((own == threshold) & (equal < room)), above + jnp.minimum(equal, room)
         listed = ids.load(row, at, mask=chosen & (at < ids.shape[1]))
         own_ids = where(at < ids.shape[1], listed, at + (next_id.load(0) - ids.shape[1]))
         for out, values in zip(results, (own, own_ids), strict=True):
             out.store(row, part * k + place, value=values, mask=chosen)
 
-    results = [Shape((rows, parts * k), jnp.int32)] * 2
+    results = (Shape((rows, parts * k), jnp.int32),) * 2
     keys, ids = launch(
         "select", kernel, (keys, ids, next_id[None]), results, blocks=rows * parts, scratch=[SCAN_SCRATCH]
     )

@@ -1,6 +1,11 @@
-"""Moving whole sequences: each of the result gets the rows of one of the source, or the sum of those of several.
+"""Moving whole sequences, as `Ragged.take` and its gradient do. A team owns some columns of one sequence of the result.
 
-A team copies its rows of the result, and zeros where the source's sequence is shorter. Memory limits the speed.
+    values: [rows, width]    out: [capacity, width]
+
+    for each of the thread's rows:
+        out[row] = the sum, over the sequence's sources, of their row at the same place    # 0 past a source's end
+
+Memory limits the speed.
 """
 
 import functools
@@ -29,31 +34,30 @@ def move(
     *,
     capacity: int,
 ) -> jax.Array:
-    """Sequence j is made of the sequences ``ids[id_offsets[j]:id_offsets[j + 1]]``; or else ``ids[j]``; or else j."""
+    """Sequence j is the sum of the sequences ``ids[id_offsets[j]:id_offsets[j + 1]]``, or is ``ids[j]``, or is j."""
     result = Shape((capacity, values.shape[1]), values.dtype)
     teams = Teams.plan(result, len(offsets) - 1, WRITING)
     blocks, length, steps = teams.blocks(teams.chunks, sequences=True), teams.length, WRITING.steps
 
-    def kernel(block: jax.Array, prepass: Prepass, *buffers: Any) -> None:
-        status = worst_status(prepass.statuses)
-        teams.each_share(block, prepass, status, functools.partial(move_share, *buffers), teams.chunks)
-        teams.fill_spare(buffers[-1], prepass, status, block, blocks)
+    def kernel(block: jax.Array, prepass: Prepass, inputs: Any, out: Buffer) -> None:
+        status, visit = worst_status(prepass.statuses), functools.partial(move_segment, inputs, out)
+        teams.each_segment(block, prepass, status, visit, with_chunks=True)
+        teams.fill_spare(out, prepass, status, block, blocks)
 
-    def move_share(
-        values: Buffer, source_offsets: Buffer, ids: Any, id_offsets: Any, out: Buffer, team: Team, share: Segment
-    ) -> None:
-        first, count = share.sequence, where(share.exists, 1, 0)
+    def move_segment(inputs: Any, out: Buffer, team: Team, segment: Segment) -> None:
+        values, source_offsets, ids, id_offsets = inputs
+        first, count = segment.sequence, where(segment.exists, 1, 0)
         if id_offsets is not None:
-            first, end = (id_offsets.load(share.sequence + i, mask=share.exists) for i in (0, 1))
+            first, end = (id_offsets.load(segment.sequence + i, mask=segment.exists) for i in (0, 1))
             count = end - first
 
         def source(number: Any) -> list[jax.Array]:
-            """How far a source's rows lie from the result's, and where they end. The offsets may be anything."""
+            """How far a source's rows lie from the result's, and where they end. Its offsets are not checked."""
             exists = number < count
             sequence = first if ids is None else ids.load(first + number, mask=exists)
             exists &= (sequence >= 0) & (sequence < len(source_offsets) - 1)
             start, end = (jnp.clip(source_offsets.load(sequence + i, mask=exists), 0, rows) for i in (0, 1))
-            return [broadcast(x, 1, steps) for x in (start - share.start, end)]
+            return [broadcast(x, 1, steps) for x in (start - segment.start, end)]
 
         def visit(_: Any, row: jax.Array, column: jax.Array, mask: jax.Array, state: None) -> None:
             def load(distance: jax.Array, end: jax.Array) -> jax.Array:
@@ -69,9 +73,9 @@ def move(
             out.store(row, column, value=value, mask=mask, length=length)
 
         first_source, most = source(0), None if id_offsets is None else warp_max(count)
-        teams.walk(team, share.rows, steps, visit)
+        teams.walk(team, segment.rows, steps, visit)
 
     rows = len(values)
     return launch(
-        "move", kernel, (teams.prepass(offsets), values, source_offsets, ids, id_offsets), result, blocks=blocks
+        "move", kernel, (teams.prepass(offsets), (values, source_offsets, ids, id_offsets)), result, blocks=blocks
     )

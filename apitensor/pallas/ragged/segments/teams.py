@@ -1,9 +1,11 @@
-"""Which threads work on which rows, for operations along each sequence.
+"""The schedule of the segment kernels: which threads work on which rows.
 
-A team is some threads of a warp, or up to a whole block, and owns a strip of columns of one unit: a sequence, or a
-chunk. Chunks are runs of rows of one fixed size, and those that lie wholly within a long sequence are taken out of it,
-so that no team has much to do. A small launch first finds each chunk's sequence, and checks the offsets: bad ones leave
-no team any rows. A few blocks take the chunks in turn, and end at once if no sequence is long.
+A team is a few lanes of a warp, or up to a whole block. It owns some columns of one unit, which is a sequence or a
+chunk. Chunks are aligned runs of rows of one fixed size. Those that lie wholly within a long sequence are taken out of
+it and given to teams of their own, so that no team has much to do.
+
+A small launch, the prepass, finds each chunk's sequence and checks the offsets. Bad ones leave no team any rows. In the
+main launch a few persistent blocks take the chunks in turn, and end at once if no sequence is long.
 """
 
 import dataclasses
@@ -25,36 +27,38 @@ from apitensor.pallas.gpu.ptx.shuffles import warp_max
 from apitensor.pallas.gpu.spare_rows import fill_spare
 from apitensor.pallas.ragged.offsets import BAD, HAS_LONG, blocks_to_check, check_offsets, sequences_at
 
+_LONGEST_VECTOR = 8  # elements
 _USUAL_CHUNK = 16  # vectors for each thread
-_SHORTEST_CHUNK = 64  # rows. Shorter ones would have too many totals.
+_SHORTEST_CHUNK = 64  # rows; shorter chunks would give too many partial totals
 
 
 class Tuning(NamedTuple):
-    steps: int = 4  # vectors of each array that a thread has in flight
-    steps_again: int = 2  # and when they come from the cache
-    across: int = 8  # threads along a row, at most
-    length: int = 8  # elements in a vector, at most
-    usual: int = 8  # vectors that a thread should take of a sequence of the mean length, at most
-    chunk: int = _USUAL_CHUNK  # vectors that it takes of a chunk
-    longest: int = 64  # and of a sequence that is not long, if those are rare
-    stashed: tuple[int, int] = (0, 0)  # whole turns of vectors that it keeps in shared memory, of one array or of two
-    blocks_per_sm: int = 14  # blocks that take chunks
+    """Counts of vectors are for one thread."""
+
+    steps: int = 4  # vectors of each array in flight
+    steps_again: int = 2  # the same, when rows are read again from the cache
+    across: int = 8  # the most threads along a row
+    usual: int = 8  # the most vectors from a sequence of the mean length; a team grows until that holds
+    chunk: int = _USUAL_CHUNK  # vectors from a chunk
+    longest: int = 64  # the most vectors from a sequence that is not cut into chunks, where long sequences are rare
+    stashed: tuple[int, int] = (0, 0)  # vectors kept in shared memory, for one array and for two; multiples of `steps`
+    blocks_per_sm: int = 14  # of the persistent blocks that take chunks
 
 
 WRITING = Tuning(across=32, usual=16, longest=32, blocks_per_sm=32)  # for rows that need no reduction; tuned on an H200
 
 
 class Team(NamedTuple):
-    """In lanes."""
+    """Where each thread stands in its team, as strided arrays."""
 
-    unit: jax.Array
-    column: jax.Array
-    place: jax.Array  # among the rows that the team takes at once
-    has_columns: jax.Array
+    unit: jax.Array  # the number of the team's sequence or chunk
+    column: jax.Array  # the first of the thread's vector
+    place: jax.Array  # which of the rows that the team takes at once is this thread's
+    has_columns: jax.Array  # whether the column exists
 
 
 class Span(NamedTuple):
-    """``size`` positions from ``first``, which jump by ``gap`` after the first ``head``."""
+    """``size`` rows from ``first`` on, which skip ``gap`` rows after the first ``head``."""
 
     first: jax.Array
     size: jax.Array
@@ -63,28 +67,28 @@ class Span(NamedTuple):
 
 
 class Segment(NamedTuple):
-    """What a team has of a sequence."""
+    """A team's sequence, and the ``rows`` of it that the team takes."""
 
     sequence: jax.Array
     start: jax.Array
     length: jax.Array  # of the whole sequence
     rows: Span
-    chunks: tuple[jax.Array, jax.Array]  # the first of the sequence's, and their end
+    chunks: tuple[jax.Array, jax.Array]  # the range of chunks that were taken out of the sequence
     exists: jax.Array
 
 
 class Prepass(NamedTuple):
     offsets: Any
     statuses: Any
-    owners: Any  # the long sequence that each chunk lies in, or -1
+    owners: Any  # for each chunk, the long sequence that it lies in, or -1
 
 
 def split_at_multiples(
     start: jax.Array, end: jax.Array, size: int, longest: int = 0
 ) -> tuple[Span, tuple[jax.Array, jax.Array]]:
-    """The positions outside whole, aligned runs of ``size``; and the first of those runs, and their end.
+    """Take the whole, aligned runs of ``size`` out of [start, end). Returns what is left, and the range of those runs.
 
-    Up to ``longest`` positions have no runs.
+    Nothing is taken out of ``longest`` positions or fewer.
     """
     low = ceil_div(start, size)
     high = where(end - start > longest, jnp.maximum(quotient(end, size), low), low)
@@ -94,11 +98,13 @@ def split_at_multiples(
 
 @dataclasses.dataclass(frozen=True)
 class Teams:
+    """The static part of the schedule. A team is ``across`` × ``depth`` threads."""
+
     capacity: int
     sequences: int
     width: int
     length: int  # of a vector
-    across: int
+    across: int  # threads along a row
     depth: int  # rows that a team's threads take side by side
     tuning: Tuning
 
@@ -106,7 +112,7 @@ class Teams:
     def plan(cls, rows: Any, sequences: int, tuning: Tuning) -> "Teams":
         """``rows`` has the shape of the rows, and the widest of the dtypes in which they are moved."""
         capacity, width = rows.shape
-        length = min(tuning.length, VECTOR_BYTES // rows.dtype.itemsize, width & -width)
+        length = min(_LONGEST_VECTOR, VECTOR_BYTES // rows.dtype.itemsize, width & -width)
         across = min(tuning.across, power_of_two_from(width // length))
         depth = min(THREADS // across, power_of_two_from(capacity // (max(sequences, 1) * tuning.usual)))
         return cls(capacity, sequences, width, length, across, depth, tuning)
@@ -122,7 +128,7 @@ class Teams:
 
     @property
     def longest(self) -> int:
-        """Of a sequence that is not long. Many of that length would not stay in the cache, and would end far apart."""
+        """The most rows of a sequence that is not long. If many had more, they would overflow the cache."""
         return self.chunk if self._has_many_long else max(self.chunk, self.depth * self.tuning.longest)
 
     @property
@@ -130,41 +136,45 @@ class Teams:
         return self.capacity // self.chunk if self.capacity > self.longest else 0
 
     @property
-    def strips(self) -> int:
+    def column_tiles(self) -> int:
         return ceil_div(self.width, self.across * self.length)
 
-    def _blocks_of(self, units: int) -> int:
-        return ceil_div(units * self.strips * self.across * self.depth, THREADS)
+    def _blocks_for(self, units: int) -> int:
+        return ceil_div(units * self.column_tiles * self.across * self.depth, THREADS)
 
     def blocks(self, long_units: int = 0, *, sequences: bool = False) -> int:
-        """Of a launch. Its long units are chunks, or groups of them."""
-        walkers = min(self._blocks_of(long_units), resident_blocks((), self.tuning.blocks_per_sm))
-        return walkers + self._blocks_of(max(self.sequences, 1)) * sequences
+        """The grid of a launch over ``long_units`` chunks or groups of chunks, and maybe over the sequences."""
+        persistent = min(self._blocks_for(long_units), resident_blocks((), self.tuning.blocks_per_sm))
+        return persistent + self._blocks_for(max(self.sequences, 1)) * sequences
 
     def _team(self, block: jax.Array) -> Team:
         rest, vector = div_rem(thread_index(), self.across)
         team, place = div_rem(rest, self.depth)
-        unit, strip = div_rem(block * (THREADS // (self.across * self.depth)) + team, self.strips)
-        column = (strip * self.across + vector) * self.length
+        unit, column_tile = div_rem(block * (THREADS // (self.across * self.depth)) + team, self.column_tiles)
+        column = (column_tile * self.across + vector) * self.length
         return Team(unit, column, place, column < self.width)
 
     def each_team(self, block: jax.Array, status: jax.Array, long_units: int, visit: Callable[[Team], None]) -> None:
-        """The first blocks take the long units in turn, and each of the others some sequences."""
-        if not (walkers := self.blocks(long_units)):
+        """Call ``visit`` for this block's teams. The first blocks loop over long units, the rest take sequences."""
+        if not (persistent := self.blocks(long_units)):
             return visit(self._team(block))
-        turns = where(status == HAS_LONG, ceil_div(self._blocks_of(long_units) - block, walkers), 0)
-        first, turns = where(block < walkers, block, block - walkers), where(block < walkers, turns, 1)
-        pl.loop(0, turns)(lambda turn: visit(self._team(first + turn * walkers)))
+        turns = where(status == HAS_LONG, ceil_div(self._blocks_for(long_units) - block, persistent), 0)
+        first, turns = where(block < persistent, block, block - persistent), where(block < persistent, turns, 1)
+        pl.loop(0, turns)(lambda turn: visit(self._team(first + turn * persistent)))
 
-    def each_share(
+    def each_segment(
         self,
         block: jax.Array,
         prepass: Prepass,
         status: jax.Array,
         visit: Callable[[Team, Segment], None],
-        chunks: int = 0,
+        *,
+        with_chunks: bool = False,
     ) -> None:
-        def visit_share(team: Team) -> None:
+        """Like `each_team`, with each team's `Segment`. ``with_chunks`` also visits the chunks of long sequences."""
+        chunks = self.chunks if with_chunks else 0
+
+        def visit_segment(team: Team) -> None:
             sequence = team.unit
             if chunks:
                 is_chunk = full(sequence.shape, block < self.blocks(chunks), bool)
@@ -179,7 +189,7 @@ class Teams:
                 rows = Span(*(where(is_chunk, *choices) for choices in zip(of_chunk, rows, strict=True)))
             visit(team, Segment(sequence, start, end - start, rows if self.chunks else Span(*rows[:2]), whole, exists))
 
-        self.each_team(block, status, chunks, visit_share)
+        self.each_team(block, status, chunks, visit_segment)
 
     def walk(
         self,
@@ -191,9 +201,9 @@ class Teams:
         backwards: bool = False,
         between: tuple[int, int | None] = (0, None),
     ) -> Any:
-        """``state = visit(steps before, positions, columns, mask, state)``, for lanes of ``steps``.
+        """Loop over the span with ``state = visit(steps so far, rows, columns, mask, state)``.
 
-        It covers the span, or as much of it as lies ``between`` two numbers of steps.
+        Each turn takes ``steps`` vectors for each thread. ``between`` limits the loop to a range of a thread's steps.
         """
         low, high = between[0] // steps, ceil_div(warp_max(span.size), steps * self.depth)
         high = high if between[1] is None else jnp.minimum(high, between[1] // steps)
@@ -215,6 +225,8 @@ class Teams:
         fill_spare(out, where(status != BAD, prepass.offsets.load(self.sequences), 0), status != BAD, block, blocks)
 
     def prepass(self, offsets: jax.Array) -> Prepass:
+        """Launch the prepass. Its first blocks find the chunks' owners, and the others check the offsets."""
+
         def find(block: jax.Array, offsets: Buffer, owners: Buffer) -> None:
             chunk = block * THREADS + thread_index()
             sequence = sequences_at(offsets, chunk * self.chunk)

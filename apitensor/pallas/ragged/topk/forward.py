@@ -1,8 +1,14 @@
-"""The means of each row's largest matches, from the matrices in memory or straight from the products.
+"""The means of each row's k largest matches. A tile is 64 rows of one pair's matrix. Bound by comparisons.
 
-A tile is some rows of one pair's matrix, whose columns stream past. Each thread merges the columns that it holds into
-short lists of its own by a sorting network; the threads' lists are merged once, at the end. Comparisons limit the
-speed: for five ranks about six operations for each entry, and twenty with the winners.
+    projection: [rows, hy] and y: [y_rows, hy], or matrices: [size]    means: [rows, len(ks)]    winners: [ranks, rows]
+
+    for each tile that the scheduler gives this block:
+        for each tile of the matrix's columns:          # some stages ahead
+            scores = activation(projection[tile] @ y.T), or read from the matrices
+            each thread merges its scores into its own sorted lists, by a sorting network
+        merge the lists of the four lanes that share a row, and store the means
+
+For five ranks that takes about six operations for each entry, and twenty with the winners.
 """
 
 import functools
@@ -48,8 +54,8 @@ _FROM_MEMORY = Tiling(64, 32, stages=3, blocks_per_sm=4)
 
 # An entry of the lists: its score, or if the winners are wanted its key and its column.
 Entry = tuple[jax.Array, ...]
-# (pair, add, lists, scratch, *operands) -> the lists after add(first column, scores, lists) along the tile's rows, the
-# steps for `launch_persistent`, and where the tile's rows lie in the projection
+# Where the scores come from. ``source(pair, add, lists, scratch, *operands)`` runs ``add(first column, scores, lists)``
+# along the tile. It returns the last lists, the steps for `launch_persistent`, and the tile's rows in the results.
 Source = Callable[..., tuple[list[Entry], Index | None, Rows]]
 
 
@@ -64,43 +70,43 @@ def pool_products(
     shape: PairShape,
     **params: Any,
 ) -> list[jax.Array]:
+    """Pool the scores as they are computed, so that the matrices are never stored."""
+
     def source(
-        pair: PairTile, add: Any, lists: Any, products: Any, projection: Buffer, y: Buffer, captured: Any
+        pair: PairTile, add: Any, lists: Any, mainloop: Any, projection: Buffer, y: Buffer, captured: Any
     ) -> Any:
         activate, left = activator(activation, captured), projected_rows(projection, shape.channels)
 
         def add_activated(first: jax.Array, scores: jax.Array, lists: Any) -> Any:
             return add(first, activate(scores), lists)
 
-        return *products.pair_products(pair, left, y, precision, add_activated, lists), left(pair)[1]
+        return *mainloop.run_on_pair(pair, left, y, precision, add_activated, lists), left(pair)[1]
 
     tiling = _FROM_PRODUCTS
-    operands, scratch = (
-        (projection, y, as_operands(captured)),
-        first_that_fits(mainloop_options(projection, y, tiling)),
-    )
+    operands, scratch = (projection, y, as_operands(captured)), first_that_fits(mainloop_options(projection, y, tiling))
     return _pool("match_topk", source, operands, (x_offsets, y_offsets), tiling, scratch, shape=shape, **params)
 
 
 def pool_matrices(matrices: jax.Array, *offsets: jax.Array, shape: PairShape, **params: Any) -> list[jax.Array]:
+    """Pool matrices that are in memory."""
     tiling = _FROM_MEMORY
 
-    def source(pair: PairTile, add: Any, lists: Any, windows: UnalignedTiles, matrices: Buffer) -> Any:
+    def source(pair: PairTile, add: Any, lists: Any, tiles: UnalignedTiles, matrices: Buffer) -> Any:
         rows = pair.x_length * shape.channels - pair.first
-        window = Submatrix(pair.entry_start + pair.first * pair.y_length, pair.y_length, rows, pair.y_length)
+        submatrix = Submatrix(pair.entry_start + pair.first * pair.y_length, pair.y_length, rows, pair.y_length)
 
         def add_step(step: jax.Array, lists: Any) -> Any:
-            scores = windows.read(pipeline.wait(step), matrices, window)
+            scores = tiles.read(pipeline.wait(step), matrices, submatrix)
             return add(step * tiling.columns, scores.astype(jnp.float32), lists)
 
         steps = ceil_div(pair.y_length, tiling.columns)
         pipeline = Pipeline(
-            steps, lambda step, stage: windows.fetch(stage, matrices, window, 0, step * tiling.columns), [windows]
+            steps, lambda step, stage: tiles.fetch(stage, matrices, submatrix, 0, step * tiling.columns), [tiles]
         )
         return lax.fori_loop(0, steps, add_step, lists), None, projection_rows(pair, pair.first, shape.channels)
 
-    windows = UnalignedTiles.of(matrices, stages=tiling.stages, rows=tiling.rows, columns=tiling.columns)
-    return _pool("topk_mean", source, (matrices,), offsets, tiling, windows, shape=shape, **params)
+    tiles = UnalignedTiles.of(matrices, stages=tiling.stages, rows=tiling.rows, columns=tiling.columns)
+    return _pool("topk_mean", source, (matrices,), offsets, tiling, tiles, shape=shape, **params)
 
 
 def _pool(
@@ -116,29 +122,31 @@ def _pool(
     ks: tuple[int, ...],
 ) -> list[jax.Array]:
     """The means ``[projection rows, len(ks)]``, and if wanted the winning rows of y, ``[ranks, projection rows]``."""
-    ranks, has_winners, own = shape.ranks(ks), len(results) > 1, tiling.rows // WARP
+    ranks, has_winners, rows_per_thread = shape.ranks(ks), len(results) > 1, tiling.rows // WARP
     absent = np.int32(LOWEST_KEY) if has_winners else np.float32(-np.inf)
 
     def merged(lists: list[Entry], *others: list[Entry]) -> list[Entry]:
-        return map_elements(lambda lists, others: _largest(ranks, [lists, _largest(ranks, others)]), lists, others)
+        return map_elements(lambda lists, others: _top(ranks, [lists, _top(ranks, others)]), lists, others)
 
-    def pool_rows(pair: PairTile, _: jax.Array, *buffers: Any) -> Index | None:
-        means, *winners, scratch = buffers[len(operands) :]
+    def pool_rows(pair: PairTile, _: jax.Array, inputs: Any, outputs: Sequence[Buffer], scratch: Any) -> Index | None:
+        means, *winners = outputs
 
         def add(first: jax.Array, scores: jax.Array, lists: list[Entry]) -> list[Entry]:
-            values, columns = by_column(scores), broadcast(first + thread_columns(scores.shape[1]), own)
+            values, columns = by_column(scores), broadcast(first + thread_columns(scores.shape[1]), rows_per_thread)
             values = to_key(values) if has_winners else values
             is_whole = first + scores.shape[1] <= pair.y_length
             values = lax.cond(is_whole, lambda: values, lambda: where(columns < pair.y_length, values, absent))
             entries = [[x] for x in zip(*(split(x, 0) for x in (values, columns)[: len(results)]), strict=True)]
             return merged(lists, *entries)
 
-        nothing = (full((1, THREADS, own), absent, absent.dtype),) * len(results)
-        best, steps, rows = source(pair, add, [nothing] * ranks, scratch, *buffers[: len(operands)])
+        nothing = (full((1, THREADS, rows_per_thread), absent, absent.dtype),) * len(results)
+        best, steps, rows = source(pair, add, [nothing] * ranks, scratch, *inputs)
         for distance in (1, 2):
             best = merged(best, jax.tree.map(functools.partial(shuffle, mode="bfly", distance=distance), best))
-        best = jax.tree.map(lambda x: permute_registers(x, (own, THREADS, 1), np.arange(own)), best)
-        step, thread = steps_and_threads(own)
+        best = jax.tree.map(
+            lambda x: permute_registers(x, (rows_per_thread, THREADS, 1), np.arange(rows_per_thread)), best
+        )
+        step, thread = steps_and_threads(rows_per_thread)
         targets = rows(thread_rows(step)) if callable(rows) else rows + thread_rows(step)
         writes = (pair.first + thread_rows(step) < pair.x_length * shape.channels) & (thread & 3 == 0)
         largest = []
@@ -151,16 +159,18 @@ def _pool(
             means.store(targets, index, value=mean, mask=writes)
         return steps
 
-    plan = Schedule(shape, len(offsets[0]) - 1, tiling, "rows")
-    return launch_persistent(name, pool_rows, operands, list(results), offsets, plan, scratch=[scratch], fills="rows")
+    schedule = Schedule(shape, len(offsets[0]) - 1, tiling, "rows")
+    return launch_persistent(
+        name, pool_rows, [operands], [list(results)], offsets, schedule, scratch=[scratch], fills="rows"
+    )[0]
 
 
-def _largest(count: int, lists: Sequence[list[Entry]]) -> list[Entry]:
-    """The first ``count`` of descending lists."""
+def _top(count: int, lists: Sequence[list[Entry]]) -> list[Entry]:
+    """The ``count`` largest entries of some lists, each of which is in descending order."""
     if len(lists) == 1:
         return lists[0]
     half = len(lists) // 2
-    return _merge(_largest(count, lists[:half]), _largest(count, lists[half:]))[:count]
+    return _merge(_top(count, lists[:half]), _top(count, lists[half:]))[:count]
 
 
 def _merge(a: list[Entry], b: list[Entry]) -> list[Entry]:
@@ -174,6 +184,7 @@ def _merge(a: list[Entry], b: list[Entry]) -> list[Entry]:
 
 
 def _in_order(a: Entry, b: Entry) -> list[Entry]:
+    """One comparator of the network: the larger entry, then the smaller."""
     if len(a) == 1:  # A NaN takes both places, but every mean is NaN then anyway.
         return [(lax.max(a[0], b[0]),), (lax.min(a[0], b[0]),)]
     is_first = (a[0] > b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))

@@ -1,13 +1,19 @@
-"""The gradients of pooled matches, from the winners' positions alone.
+"""The gradients of pooled matches and of MaxSim, from the positions of the winners alone.
 
-``winners[k, r]`` is a row of y that row r was matched with, or -1, and ``weights[k, r]`` is that match's cotangent.
+    winners[k, r]: the row of y that was row r's k-th best match, or -1    weights[k, r]: that match's cotangent
+    rows: [count, width]    y: [y_rows, width]
 
-`row_gradient` gathers: a block owns some rows and adds up their winners, so the caches limit it. `y_gradient` would be
-a scatter; a tile is instead some rows of y, and its block builds the sparse matrix that leads to them, and multiplies.
-That needs no atomics, so every run gives the same bits.
+    `row_gradient` is a gather, which the caches limit. A block owns a few rows
+        for each k: acc += weights[k, r] * y[winners[k, r]]
+
+    `y_gradient` would be a scatter. Instead a tile is 64 rows of y
+        for each k-tile of the rows that were matched with this y:    # cp.async, some stages ahead
+            one_hot[j, r] = weights[k, r] where winners[k, r] == j, and 0 elsewhere
+            acc += one_hot @ rows[k-tile]
+
+Neither needs atomics, so every run gives the same bits.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -48,31 +54,31 @@ _TO_Y = Tiling(32, 64, stages=3, blocks_per_sm=3)
 def row_gradient(
     weights: jax.Array, y: jax.Array, winners: jax.Array, *, dtype: jnp.dtype, bits: int | None
 ) -> jax.Array:
-    """``sum over k of weights[k, r] * y[winners[k, r]]``. With ``bits``, of the codes that y's words hold."""
-    (ranks, count), (capacity, width), each = weights.shape, y.shape, WORD_BITS // bits if bits else 1
+    """``sum over k of weights[k, r] * y[winners[k, r]]``. With ``bits``, y holds words of packed codes."""
+    (ranks, count), (capacity, width), codes_per_word = weights.shape, y.shape, WORD_BITS // bits if bits else 1
     if not (weights.size and y.size):
-        return jnp.zeros((count, width * each), dtype)
+        return jnp.zeros((count, width * codes_per_word), dtype)
     length = 1 if bits else min(VECTOR_BYTES // y.dtype.itemsize, width & -width)
     across = min(power_of_two_from(width // length), THREADS)
-    rows, pieces, together = THREADS // across, ceil_div(width, across * length), min(ranks, _GATHERED_AT_ONCE)
+    rows, pieces, at_once = THREADS // across, ceil_div(width, across * length), min(ranks, _GATHERED_AT_ONCE)
     tiles = ceil_div(count, rows) * pieces
-    # Few rows with many winners each would leave the GPU idle, so the winners are shared out and summed afterwards.
-    run_length = round_up(max(_FEWEST_RANKS_PER_BLOCK, ceil_div(ranks, ceil_div(_FEWEST_BLOCKS, tiles))), together)
-    runs = ceil_div(ranks, run_length)
+    # Few rows with many winners each would leave the GPU idle, so the ranks are split, and XLA adds the splits up.
+    ranks_per_split = round_up(max(_FEWEST_RANKS_PER_BLOCK, ceil_div(ranks, ceil_div(_FEWEST_BLOCKS, tiles))), at_once)
+    splits = ceil_div(ranks, ranks_per_split)
 
-    def widened(values: jax.Array) -> jax.Array:
+    def decoded(values: jax.Array) -> jax.Array:
         if bits:
-            values = code_at(broadcast(values, each), element_iota((1, THREADS, each)), bits)
+            values = code_at(broadcast(values, codes_per_word), element_iota((1, THREADS, codes_per_word)), bits)
         return values.astype(jnp.float32)
 
     def kernel(block: jax.Array, weights: Buffer, y: Buffer, winners: Buffer, sums: Buffer) -> None:
-        run, tile = div_rem(block, tiles)
+        split, tile = div_rem(block, tiles)
         (down, piece), (row, vector) = div_rem(tile, pieces), strided_grid(rows, across)
         row, column = down * rows + row, (piece * across + vector) * length
-        real, first = (row < count) & (column < width), run * run_length
+        real, first = (row < count) & (column < width), split * ranks_per_split
 
-        def listed(turn: Index) -> list[tuple[jax.Array, jax.Array]]:
-            asked = [(rank, real & (rank < ranks)) for rank in (first + turn * together + i for i in range(together))]
+        def load_winners(turn: Index) -> list[tuple[jax.Array, jax.Array]]:
+            asked = [(rank, real & (rank < ranks)) for rank in (first + turn * at_once + i for i in range(at_once))]
             return [(winners.load(rank, row, mask=on, fill=-1), weights.load(rank, row, mask=on)) for rank, on in asked]
 
         def add_ranks(turn: jax.Array, state: Any) -> Any:
@@ -80,18 +86,20 @@ def row_gradient(
             for source, weight in state[1]:
                 on = (source >= 0) & (source < capacity)
                 terms.append((where(on, weight, 0), y.load(source, column, mask=on, length=length)))
-            following = listed(turn + 1) if ranks > together else state[1]
+            following = load_winners(turn + 1) if ranks > at_once else state[1]
             return sum(
-                (broadcast(a.astype(jnp.float32), length * each) * widened(b) for a, b in terms), start=acc
+                (broadcast(a.astype(jnp.float32), length * codes_per_word) * decoded(b) for a, b in terms), start=acc
             ), following
 
-        turns = ceil_div(jnp.minimum(run_length, ranks - first), together)
-        acc = lax.fori_loop(0, turns, add_ranks, (full((1, THREADS, length * each), 0, jnp.float32), listed(0)))[0]
-        sums.store(run, row, column * each, value=acc, mask=real, length=length * each)
+        turns = ceil_div(jnp.minimum(ranks_per_split, ranks - first), at_once)
+        acc = lax.fori_loop(
+            0, turns, add_ranks, (full((1, THREADS, length * codes_per_word), 0, jnp.float32), load_winners(0))
+        )[0]
+        sums.store(split, row, column * codes_per_word, value=acc, mask=real, length=length * codes_per_word)
 
-    sums = jax.ShapeDtypeStruct((runs, count, width * each), dtype if runs == 1 else jnp.float32)
-    sums = launch("winners_row_gradient", kernel, (weights, y, winners), sums, blocks=runs * tiles)
-    return sums[0] if runs == 1 else sums.sum(0).astype(dtype)
+    sums = jax.ShapeDtypeStruct((splits, count, width * codes_per_word), dtype if splits == 1 else jnp.float32)
+    sums = launch("winners_row_gradient", kernel, (weights, y, winners), sums, blocks=splits * tiles)
+    return sums[0] if splits == 1 else sums.sum(0).astype(dtype)
 
 
 class Mentions(NamedTuple):
@@ -100,6 +108,12 @@ class Mentions(NamedTuple):
     query_offsets: Any
     places: Any  # in the flattened candidates, by document
     offsets: Any  # of each document's places
+
+
+class _Scratch(NamedTuple):
+    lists: list[Any]  # the weights and the winners of each stage
+    tiles: Tiles
+    epilogue: Epilogue
 
 
 def y_gradient(
@@ -122,63 +136,60 @@ def y_gradient(
     tiling = _TO_Y
     width = piece_width(rows.shape[1], rows.dtype)
     ranks, depth = 1 if mentions else len(weights), tiling.rows
-    listed = round_up(ranks * depth, THREADS)  # winners or weights, in a slot
+    list_length = round_up(ranks * depth, THREADS)  # of the winners, or the weights, in one stage
 
-    def sum_over_rows(pair: PairTile, piece: jax.Array, sources: Any, mentions: Any, *rest: Any) -> None:
-        (out, *scratch, epilogue), acc = rest, full((tiling.columns, width), 0, jnp.float32)
-        add = functools.partial(add_rows, pair, piece, *sources, *scratch)
+    def sum_over_rows(
+        pair: PairTile, piece: jax.Array, lists: Any, rows: Buffer, mentions: Any, out: Buffer, scratch: _Scratch
+    ) -> None:
+        def add_rows(start: Index, count: Index, first_rank: Index, acc: jax.Array) -> jax.Array:
+            def fetch(step: jax.Array, stage: jax.Array) -> None:
+                scratch.tiles.fetch(stage, rows, start + step * depth, count - step * depth, piece)
+                rank, row = div_rem(strided_iota(list_length), depth)
+                real = where((rank < ranks) & (step * depth + row < count), 1, 0)
+                for to, source in zip(scratch.lists, lists, strict=True):
+                    at = first_rank + rank, start + step * depth + row
+                    to.copy(stage * list_length + strided_iota(list_length), source, *at, count=real, length=1)
+
+            def add(step: jax.Array, acc: jax.Array) -> jax.Array:
+                stage, targets = pipeline.wait(step), pair.y_start + pair.first + row_iota((tiling.columns, depth))
+
+                def add_rank(rank: Any, one_hot: jax.Array) -> jax.Array:
+                    at = stage * list_length + rank * depth + column_iota((depth,))
+                    weight, winner = (broadcast_row(x.load(at, length=2), tiling.columns) for x in scratch.lists)
+                    return where(winner == targets, weight, one_hot)
+
+                one_hot = full(targets.shape, 0, jnp.float32)
+                one_hot = lax.fori_loop(0, ranks, add_rank, one_hot) if ranks > 1 else add_rank(0, one_hot)
+                return matmul(one_hot, scratch.tiles[stage], acc, precision=precision)
+
+            steps = ceil_div(count, depth)
+            pipeline = Pipeline(steps, fetch, [scratch.tiles])
+            return lax.fori_loop(0, steps, add, acc)
 
         def add_query(mention: jax.Array, acc: jax.Array) -> jax.Array:
             query, rank = div_rem(mentions.places.load(mention), max(len(weights), 1))
             start, end = (jnp.clip(mentions.query_offsets.load(query + i), 0, len(rows)) for i in (0, 1))
-            return add(start, jnp.maximum(end - start, 0), rank, acc)
+            return add_rows(start, jnp.maximum(end - start, 0), rank, acc)
 
+        acc = full((tiling.columns, width), 0, jnp.float32)
         if mentions is not None:
             first, end = (mentions.offsets.load(pair.number + i) for i in (0, 1))
             acc = lax.fori_loop(first, end, add_query, acc)
         else:
-            acc = add(pair.x_start * shape.channels, pair.x_length * shape.channels, 0, acc)
-        epilogue.store_rows(out, pair.y_start + pair.first, pair.y_length - pair.first, piece, acc)
-
-    def add_rows(
-        pair: PairTile, piece: jax.Array, lists: Any, rows: Buffer, shared_lists: Any, *rest: Any
-    ) -> jax.Array:
-        tiles, start, count, first_rank, acc = rest
-
-        def fetch(step: jax.Array, stage: jax.Array) -> None:
-            tiles.fetch(stage, rows, start + step * depth, count - step * depth, piece)
-            rank, row = div_rem(strided_iota(listed), depth)
-            real = where((rank < ranks) & (step * depth + row < count), 1, 0)
-            for to, source in zip(shared_lists, lists, strict=True):
-                at = first_rank + rank, start + step * depth + row
-                to.copy(stage * listed + strided_iota(listed), source, *at, count=real, length=1)
-
-        def add(step: jax.Array, acc: jax.Array) -> jax.Array:
-            stage, targets = pipeline.wait(step), pair.y_start + pair.first + row_iota((tiling.columns, depth))
-
-            def add_rank(rank: Any, spread: jax.Array) -> jax.Array:
-                at = stage * listed + rank * depth + column_iota((depth,))
-                weight, winner = (broadcast_row(x.load(at, length=2), tiling.columns) for x in shared_lists)
-                return where(winner == targets, weight, spread)
-
-            spread = full(targets.shape, 0, jnp.float32)
-            spread = lax.fori_loop(0, ranks, add_rank, spread) if ranks > 1 else add_rank(0, spread)
-            return matmul(spread, tiles[stage], acc, precision=precision)
-
-        steps = ceil_div(count, depth)
-        pipeline = Pipeline(steps, fetch, [tiles])
-        return lax.fori_loop(0, steps, add, acc)
+            acc = add_rows(pair.x_start * shape.channels, pair.x_length * shape.channels, 0, acc)
+        scratch.epilogue.store_rows(out, pair.y_start + pair.first, pair.y_length - pair.first, piece, acc)
 
     lists = weights.astype(jnp.float32), winners
+    shared_lists = [Shared((tiling.stages * list_length,), x.dtype) for x in lists]
     tiles = Tiles.of(rows, stages=tiling.stages, rows=depth, width=width)
     return launch_persistent(
         "winners_y_gradient",
         sum_over_rows,
-        ((lists, rows), mentions),
+        (lists, rows, mentions),
         result,
         (x_offsets, y_offsets),
         Schedule(shape, len(x_offsets) - 1, tiling, "y_rows", takes_equal_steps=bool(mentions)),
-        scratch=([Shared((tiling.stages * listed,), x.dtype) for x in lists], tiles, Epilogue.of(result)),
+        scratch=[_Scratch(shared_lists, tiles, Epilogue.of(result))],
         fills="y_rows",
-        parts=ceil_div(rows.shape[1], width),
+        pieces=ceil_div(rows.shape[1], width),
     )

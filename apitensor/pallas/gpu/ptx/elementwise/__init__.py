@@ -1,4 +1,8 @@
-"""Any elementwise function of a block's values, in every dtype. Mosaic's own operations lack many of both."""
+"""Any elementwise JAX function of a block's values, in every real dtype, with the results that XLA would give.
+
+Mosaic lowers only some primitives (not ``expm1``, ``log1p``, ``pow`` or ``floor``, for example), and those for only
+some dtypes. Here `decompositions` rewrites each primitive into basic ones, and `instructions` emits those as MLIR.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -19,7 +23,7 @@ _DTYPES = frozenset((bool_, *KINDS["integral"], *KINDS["real floating"]))
 
 
 def why_not_in_kernel(function: ScalarFunction, *arrays: Any) -> str | None:
-    """What keeps the function, or one of the arrays that it reads or writes, out of a kernel."""
+    """Why a kernel cannot take this function, or one of the arrays that it reads or writes. None if it can."""
     for x in arrays:
         if x.dtype not in _DTYPES:
             return f"the kernel takes bool, integer and real dtypes, not {x.dtype}"
@@ -41,13 +45,13 @@ def _is_known(equation: JaxprEqn) -> bool:
 
 
 def evaluate(function: ScalarFunction, *arguments: jax.Array) -> list[jax.Array]:
-    """The results of a function that `why_not_in_kernel` has nothing against. What it captured comes first."""
+    """Apply a function that `why_not_in_kernel` accepts. The scalars that it captured are the first arguments."""
     variables: Any = (*function.jaxpr.constvars, *function.jaxpr.invars)
     return _evaluate(function.jaxpr, [convert(x, v.aval.dtype) for x, v in zip(arguments, variables, strict=True)])
 
 
 def map_elements(function: Callable[..., Any], *arguments: Any) -> Any:
-    """A function of scalars, on scalars and arrays of one shape. It may take and give pytrees of them."""
+    """Apply a function of scalars to scalars and arrays of one shape. It may take and return pytrees of them."""
     with jax.enable_x64(True):
         scalars = jax.tree.map(lambda x: Shape((), x.dtype), arguments)
         traced, results = jax.make_jaxpr(function, return_shape=True)(*scalars)
@@ -55,7 +59,7 @@ def map_elements(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def convert(x: jax.Array, dtype: Any) -> jax.Array:
-    """``x.astype(dtype)``, as XLA means it."""
+    """``x.astype(dtype)``, with XLA's rounding and saturation."""
     return x if x.dtype == dtype else map_elements(lambda x: x.astype(dtype), x)
 
 

@@ -1,4 +1,7 @@
-"""JAX's elementwise operations in terms of the basic ones that `maths` emits, with the results that XLA would give."""
+"""JAX's elementwise primitives in terms of the basic ones that `instructions` emits, with the results of XLA's.
+
+Mosaic lacks many of these primitives, and LLVM leaves cases undefined that XLA defines.
+"""
 
 import functools
 import math
@@ -102,7 +105,7 @@ def _exp(x: jax.Array, **_: Any) -> jax.Array:
     return lax.exp2(x * _LOG2_E)
 
 
-# Near 0 the next three would cancel, so there a few terms of the series take over.
+# Near 0 the next three would lose digits to cancellation, so a few terms of their series take over there.
 
 
 def _expm1(x: jax.Array, **_: Any) -> jax.Array:
@@ -115,7 +118,7 @@ def _log1p(x: jax.Array, **_: Any) -> jax.Array:
 
 
 def _tanh(x: jax.Array, **_: Any) -> jax.Array:
-    decay = lax.exp2(lax.abs(x) * -_LOG2_E)  # As in its slope, so that a gradient computes these two once.
+    decay = lax.exp2(lax.abs(x) * -_LOG2_E)  # The derivative has the same terms, so a gradient shares them.
     size = 2 * jnp.reciprocal(decay * decay + 1) - 1
     return lax.select(lax.abs(x) < 1 / 16, x * polynomial(x * x, (1, -1 / 3)), lax.select(x < 0, -size, size))
 
@@ -133,7 +136,7 @@ _APPROXIMATED: dict[str, Callable[..., jax.Array]] = {
 
 
 def decompose(equation: JaxprEqn, *, approximate: bool) -> Jaxpr:
-    """Of the powers, only the reciprocal is left."""
+    """The equation in basic operations. The only ``integer_pow`` that is left in them is the reciprocal."""
     dtypes = tuple(x.dtype for x in types_in(equation))
     return _traced(equation.primitive, tuple(equation.params.items()), dtypes, approximate)
 

@@ -1,4 +1,7 @@
-"""The basic elementwise operations in MLIR, each on one vector of all that a thread holds of an array."""
+"""The basic elementwise operations in MLIR, including the functions of libdevice that Mosaic has no lowering for.
+
+Each works on one MLIR vector of all the elements that a thread holds of an array.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -84,7 +87,7 @@ def _kind(dtype: Any) -> int:
 
 
 def _conversion(source: Any, target: Any) -> Operation:
-    """From a float to an integer, the value must fit."""
+    """The MLIR operation that converts between two dtypes. A float must be in the range of an integer target."""
     widens = source == jnp.bool_ or source.itemsize < target.itemsize
     if not _kind(source):
         return [arith.extf if widens else arith.truncf, arith.fptosi, arith.fptoui][_kind(target)]
@@ -96,7 +99,7 @@ def _conversion(source: Any, target: Any) -> Operation:
 
 
 class Emitter:
-    """For `replay`, on arrays of one shape."""
+    """Emits the MLIR of each equation that `replay` hands it, for arrays of one shape."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         self._shape, self._count = shape, per_thread(shape)
@@ -139,13 +142,13 @@ class Emitter:
         return self.gather([call_library(function, *x) for x in zip(*(elements([x]) for x in operands), strict=True)])
 
     def _approximately(self, name: str, operands: Sequence[Any]) -> Any:
-        if name in ("add", "mul", "sub"):  # A product and a sum may become one instruction.
+        if name in ("add", "mul", "sub"):  # These may be contracted into a fused multiply-add.
             return _BY_KIND[name][0](*operands, fastmath=arith.FastMathFlags.contract)
         if name not in _FAST and name not in PHASES:
             return None
         results = []
-        for run in batched(elements(operands), _SINES_AT_ONCE if name in PHASES else 1):
-            code = sines(len(run), PHASES[name]) if name in PHASES else f"{_FAST[name]}.approx.ftz.f32 $0, $1;"
-            constraints = ",".join(["=f"] * len(run) + ["f"] * len(run))
-            results += call_ptx(code, constraints, run, [x.type for x in run], pure=True)
+        for batch in batched(elements(operands), _SINES_AT_ONCE if name in PHASES else 1):
+            code = sines(len(batch), PHASES[name]) if name in PHASES else f"{_FAST[name]}.approx.ftz.f32 $0, $1;"
+            constraints = ",".join(["=f"] * len(batch) + ["f"] * len(batch))
+            results += call_ptx(code, constraints, batch, [x.type for x in batch], pure=True)
         return self.gather(results)

@@ -1,7 +1,9 @@
 """A fast float32 sine and cosine, good to a relative 1e-6 for every argument.
 
-Both are ``±sin(rest)``, where the rest lies within a quarter turn of 0. Finding it for a huge argument takes long, so
-this is PTX with one branch for every few elements.
+Pallas offers libdevice's, which is slow, and the hardware's, which loses digits as the argument grows.
+
+Both functions are ``±sin(rest)``, where range reduction leaves a rest within a quarter turn of 0. That takes long for
+a huge argument, so the PTX tests for one with a single branch for every few elements.
 """
 
 import math
@@ -29,7 +31,7 @@ def _f64(value: float) -> str:
 
 
 def _reduce_usual(i: int, phase: float) -> list[str]:
-    """Sets the rest, and the count of half turns, by Cody and Waite's method."""
+    """Cody and Waite's range reduction. It sets the rest and the count of half turns."""
     unround = f"sub.rn.f32 t, count{i}, {_f32(_ROUNDER)}"
     if phase:
         counting = [
@@ -48,8 +50,8 @@ def _reduce_usual(i: int, phase: float) -> list[str]:
 
 
 def _reduce_huge(i: int, phase: float) -> list[str]:
-    """Corrects both if the argument is huge, by adding up the fractions of a turn that the parts of 1 / 2π give."""
-    # With a branch for each, the assembler does not interleave them, which would take twice the registers.
+    """Redo the reduction for a huge argument, in float64: add up the fractions of a turn from each part of 1 / 2π."""
+    # A branch for each element keeps ptxas from interleaving them, which would take twice the registers.
     lines = [f"setp.gt.f32 huge, size{i}, {_f32(_LARGEST_USUAL)}", f"@!huge bra usual{i}"]
     lines += [f"cvt.f64.f32 wide, x{i}", f"mov.f64 halves, {_f64(phase)}"]
     for part in _TURN_PARTS:
@@ -71,7 +73,7 @@ def _sine_of_rest(i: int) -> list[str]:
 
 
 def sines(count: int, phase: float) -> str:
-    """``sin(x + phase * π)`` for one of `PHASES`, with ``count`` results and then as many operands."""
+    """PTX for ``sin(x + phase * π)``, with one of `PHASES`. It has ``count`` results, then as many operands."""
     each = range(count)
     lines = [f".reg .b32 t, square, {', '.join(f'{name}<{count}>' for name in ('x', 'size', 'count', 'rest'))}"]
     lines += [".reg .f64 wide, turns, whole, halves", ".reg .pred huge"]

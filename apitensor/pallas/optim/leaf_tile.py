@@ -9,24 +9,24 @@ from apitensor.pallas.gpu.ptx.buffer import Buffer
 from apitensor.pallas.gpu.ptx.registers import VECTOR_BYTES, strided_iota, where
 
 
-class Tile:
-    """``count`` elements of each of ``buffers``, as lanes of vectors. Past the end, lanes load 0 and store nothing."""
+class LeafTile:
+    """The first ``count`` elements of each of ``buffers``, as strided arrays. Past those, loads give 0."""
 
-    def __init__(self, buffers: Sequence[Buffer], count: jax.Array, sizes: Sequence[int], least: int = 1) -> None:
-        """``sizes`` are those of all the leaves. A vector has at ``least`` so many elements, if they are aligned."""
+    def __init__(self, buffers: Sequence[Buffer], count: jax.Array, sizes: Sequence[int], min_length: int = 1) -> None:
+        """``sizes`` are those of all the leaves. If they are aligned, a vector has at least ``min_length``."""
         is_aligned = all(buffer.alignment >= VECTOR_BYTES for buffer in buffers)
-        self.length = max(min(buffer.max_length() for buffer in buffers), least if is_aligned else 1)
+        self.length = max(min(buffer.max_length() for buffer in buffers), min_length if is_aligned else 1)
         self.count, self._sizes = count, sizes
         self.shape = (len(buffers[0]) // (THREADS * self.length), THREADS, self.length)
         self.starts = strided_iota(len(buffers[0]) // self.length) * self.length
         self._is_whole = self.starts + self.length <= count
 
     def ends_within(self, length: int) -> bool:
-        """Whether any leaf ends inside a run of so many elements."""
+        """Whether the size of any leaf is no multiple of ``length``."""
         return any(size % length for size in self._sizes)
 
     def load(self, buffers: Sequence[Buffer]) -> list[jax.Array]:
-        """All at once, since a branch between the loads would keep them from overlapping."""
+        """Load from all the buffers at once, since a branch between the loads would keep them from overlapping."""
         values = [buffer.load(self.starts, mask=self._is_whole, length=self.length) for buffer in buffers]
         if not self.ends_within(self.length):
             return values
