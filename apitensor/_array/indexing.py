@@ -15,6 +15,7 @@ from jax import lax
 from apitensor._array.dtypes import DType, missing_value
 from apitensor._array.execution import strong
 from apitensor._array.positions import position_dtype, saturated
+from apitensor._array.repeats import summing_repeats_in_float32
 from apitensor._array.windows import COMPLEX_PARTS, Cut, Layer, View, frame, layers_of
 from apitensor._compat import CPU_OVERWRITES_SOURCES
 
@@ -114,6 +115,12 @@ def settled(updated: jax.Array) -> jax.Array:
     return lax.platform_dependent(updated, cpu=lax.optimization_barrier, default=lambda x: x)
 
 
+def _gather(x: jax.Array, *positions: jax.Array | None, mode: str) -> jax.Array:
+    """None takes all of an axis."""
+    key = tuple(slice(None) if entry is None else entry for entry in positions)
+    return x.at[key].get(mode=mode, wrap_negative_indices=False)
+
+
 def _read_layer(x: jax.Array, layer: Layer, picking: Picking, points: Sequence[jax.Array]) -> jax.Array:
     source, cuts, shape = layer.frame.source, layer.frame.cuts, layer.frame.shape
     if 0 in source:  # only a traced index gets here
@@ -121,9 +128,9 @@ def _read_layer(x: jax.Array, layer: Layer, picking: Picking, points: Sequence[j
     if points or layer.frame.may_leave:
         key, order, in_range = _key(layer, picking, points, position_dtype(source))
         mode = "promise_in_bounds" if in_range else "fill"
-        return (
-            _with_axes_for(key, x.reshape(source)).at[key].get(mode=mode, wrap_negative_indices=False).transpose(order)
-        )
+        arrays = [None if isinstance(entry, slice) else entry for entry in key]
+        gather = summing_repeats_in_float32(_gather) if points or layer.frame.is_broadcast else _gather
+        return gather(_with_axes_for(key, x.reshape(source)), *arrays, mode=mode).transpose(order)
     x, (corner, extent) = x.reshape(source), _box(layer)
     steps = [abs(cut.step) for cut in cuts]
     if not all(type(start) is int for start in corner):

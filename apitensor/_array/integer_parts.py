@@ -38,3 +38,12 @@ def split(x: jax.Array, dtype: DType) -> Parts:
 def compare(operation: Callable[[jax.Array, jax.Array], jax.Array], first: Parts, second: Parts) -> jax.Array:
     """Rounding keeps the order, so what it left out matters only where it made two numbers equal."""
     return jnp.where(first[0] == second[0], operation(first[1], second[1]), operation(first[0], second[0]))
+
+
+def exact_total(rough: jax.Array, wrapped: jax.Array) -> jax.Array:
+    """A sum of integers as a float that is rounded once, from their sum as floats and their sum as integers.
+
+    The second is exact but for the times that it wrapped around, which the first tells.
+    """
+    period, wrapped = 2.0 ** (8 * wrapped.dtype.itemsize), wrapped.astype(rough.dtype)
+    return wrapped + period * jnp.round((rough - wrapped) / period)

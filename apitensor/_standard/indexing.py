@@ -16,6 +16,7 @@ from apitensor._array.dtypes import INTEGER, DType, int32, rank_of
 from apitensor._array.execution import Formula, compiled, name_of
 from apitensor._array.intake import peek_array
 from apitensor._array.positions import checked_positions, position_dtype
+from apitensor._array.repeats import summing_repeats_in_float32
 
 _CACHED_PLANS = 1024
 
@@ -28,12 +29,14 @@ def integer_operand(function: str, argument: str, x: Any) -> Any:
     return value
 
 
+@summing_repeats_in_float32
 def _take(x: jax.Array, indices: jax.Array, *, axis: int, mode: str) -> jax.Array:
     if indices.size == 0:  # JAX refuses any gather from an empty axis
         return jnp.zeros((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype)
     return x.at[(*[slice(None)] * axis, indices)].get(mode=mode)
 
 
+@summing_repeats_in_float32
 def _take_along_axis(x: jax.Array, indices: jax.Array, *, axis: int, mode: str) -> jax.Array:
     if indices.ndim != x.ndim:
         raise ValueError(f"take_along_axis: indices has shape {indices.shape} and x {x.shape}; they need as many axes")

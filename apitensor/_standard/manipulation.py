@@ -29,6 +29,7 @@ from apitensor._array.dispatch import apply, apply_promoted, converting
 from apitensor._array.execution import Formula, data_dependent_shape, name_of
 from apitensor._array.intake import as_jax, as_operand, is_tracer, peek_array, promoted_dtype
 from apitensor._array.positions import position_dtype
+from apitensor._array.repeats import summing_repeats_in_float32
 from apitensor._array.windows import View
 from apitensor._standard.indexing import integer_operand
 
@@ -165,6 +166,7 @@ def permute_dims(x: ArrayLike, /, axes: tuple[int, ...]) -> ArrayLike:
     return view_like(permuted(view, resolve_axes("permute_dims", axes, len(axes), "axes")), x)
 
 
+@summing_repeats_in_float32
 def _repeat(x: jax.Array, *counts: jax.Array, each: int | None, total: int | None, axis: int | None) -> jax.Array:
     return jnp.repeat(x, counts[0] if each is None else each, axis, total_repeat_length=total)
 

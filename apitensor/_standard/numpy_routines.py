@@ -17,13 +17,17 @@ from apitensor._array.dtypes import (
     INTEGER,
     REAL,
     DType,
+    float64,
     floating_dtype,
     index_dtype,
+    promote_types,
     promote_with_scalar,
     rank_of,
-    working_dtype,
 )
+from apitensor._array.execution import Formula
 from apitensor._array.intake import peek_array, storable
+from apitensor._array.repeats import summing_repeats_in_float32
+from apitensor._primitive.definition import Rules, Shape, define_primitive
 from apitensor._standard import statistics
 from apitensor._standard.creation import fill_operand
 from apitensor._standard.numpy_spellings import listed_as_array
@@ -55,7 +59,8 @@ def _pairs_of_counts(argument: str, value: Any, ndim: int) -> tuple[tuple[int, .
 def _pad(x: jax.Array, *constants: jax.Array, widths: Any, mode: str, **options: Any) -> jax.Array:
     if constants:
         options["constant_values"] = constants[0].astype(x.dtype)
-    return jnp.pad(x, widths, mode, **options) if x.ndim else x
+    padded = jnp.pad if mode == "constant" else summing_repeats_in_float32(jnp.pad)
+    return padded(x, pad_width=widths, mode=mode, **options) if x.ndim else x
 
 
 def pad(array: ArrayLike, pad_width: Any, mode: str = "constant", **kwargs: Any) -> ArrayLike:
@@ -110,9 +115,31 @@ def median(a: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> ArrayL
     return apply(_median, listed_as_array(a), axes=as_axes("median", axis), keepdims=bool(keepdims))
 
 
+def _sum_into_bins(weights: jax.Array, bins: jax.Array, *, length: int) -> jax.Array:
+    """In 64 bits, as NumPy does: a scatter adds one term at a time, so in float32 a full bin would lose its digits."""
+    with jax.enable_x64(True):
+        wide = weights.astype(promote_types(weights.dtype, float64))
+        return jnp.zeros(length, wide.dtype).at[bins].add(wide).astype(weights.dtype)
+
+
+# As a primitive it hides its 64 bits from the transformations, which would narrow them while x64 is off.
+_weigh_bins: Formula = define_primitive(
+    "bincount",
+    Rules(
+        shape=lambda weights, bins, *, length: Shape((length,), weights.dtype),
+        xla=_sum_into_bins,
+        kernel=None,
+        jvp=lambda given, tangents, **params: [_weigh_bins(x, given[1], **params) for x in (given[0], tangents[0])],
+        transpose=lambda cotangent, given, **_: [cotangent[given[1]], None],
+    ),
+)
+
+
 def _bincount(x: jax.Array, *weights: jax.Array, length: int, dtype: DType) -> jax.Array:
-    terms = weights[0].astype(working_dtype(dtype)) if weights else jnp.ones((), dtype)
-    return jnp.zeros(length, terms.dtype).at[x.astype(index_dtype())].add(terms).astype(dtype)
+    bins = x.astype(index_dtype())
+    if weights:
+        return _weigh_bins(weights[0].astype(dtype), bins, length=length)
+    return jnp.zeros(length, dtype).at[bins].add(1)
 
 
 def bincount(x: ArrayLike, /, weights: ArrayLike | None = None, minlength: int = 0) -> ArrayLike:

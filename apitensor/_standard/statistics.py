@@ -20,11 +20,13 @@ from apitensor._array.dtypes import (
     DTypeLike,
     as_dtype,
     floating_dtype,
+    promote_types,
     rank_of,
     working_dtype,
 )
 from apitensor._array.extremes import restore_nan
 from apitensor._array.intake import is_tracer, peek_array
+from apitensor._array.integer_parts import exact_total
 from apitensor._formula.correct_rounding import divide
 from apitensor._standard.data_types import check_keeps_imaginary
 from apitensor._standard.precision import rounded_once
@@ -139,11 +141,9 @@ def _count(x: jax.Array, axes: tuple[int, ...], correction: float) -> float:
 def _float_total(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
     """The sum as a float. Large integers of both signs cancel, so theirs must be exact before it is rounded."""
     rough = jnp.sum(x.astype(floating_dtype(x.dtype)), axes, keepdims=True)
-    if x.dtype not in (dtypes.int32, dtypes.int64):
+    if x.dtype.kind != "i":
         return rough
-    # The integer sum is exact but for the times that it wrapped around, which the rough one tells.
-    wrapped, period = jnp.sum(x, axes, x.dtype, keepdims=True).astype(rough.dtype), 2.0 ** (8 * x.dtype.itemsize)
-    return wrapped + period * jnp.round((rough - wrapped) / period)
+    return exact_total(rough, jnp.sum(x, axes, promote_types(x.dtype, dtypes.int32), keepdims=True))
 
 
 def _average(x: jax.Array, *, axes: tuple[int, ...], correction: float = 0) -> jax.Array:

@@ -243,3 +243,15 @@ def test_results_repeat_bit_for_bit(path):
 def test_the_error_names_the_cause(call, error, message):
     with pytest.raises(error, match=message):
         call(Ragged(jnp.ones(4), [0, 1, 3]))
+
+
+def test_the_mean_of_integers_that_cancel_or_wrap_around_is_exact(path):
+    sequences = [[2**30 + 1, -(2**30)], [], [2**31 - 1] * 3]
+    r = Ragged(np.int32([x for sequence in sequences for x in sequence]), [0, 2, 2, 5])
+    assert jax.jit(Ragged.mean)(r).tolist() == [0.5, 0, np.float32(2**31 - 1)]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_an_eager_mean_fits_though_the_sum_does_not(path, dtype):
+    values = jnp.array([3e38, 3e38, 1e-37, np.inf, 1], dtype)
+    assert Ragged(values, [0, 2, 3, 5]).mean().tolist() == values[1:4].tolist()

@@ -21,7 +21,7 @@ def _as_they_are(_: jax.Array, *totals: jax.Array) -> Terms:
     return totals
 
 
-def _divided(length: jax.Array, total: jax.Array) -> Terms:
+def mean_of_total(length: jax.Array, total: jax.Array) -> Terms:
     dtype = working_dtype(total.dtype)
     return [total.astype(dtype) / jnp.maximum(length, 1).astype(dtype)]
 
@@ -48,7 +48,7 @@ def reduction(kind: Kind, dtype: DType, with_winners: bool) -> SegmentFormula:
 
     if kind in ("sum", "mean"):
         return SegmentFormula(
-            kind, _divided if kind == "mean" else _as_they_are, terms, ("add",), (np.zeros((), held),)
+            kind, mean_of_total if kind == "mean" else _as_they_are, terms, ("add",), (np.zeros((), held),)
         )
     bound = np.asarray(_bound(dtype, kind), held)
     if not with_winners:
@@ -63,7 +63,7 @@ def _to_the_winner(row: jax.Array, value: jax.Array, winner: jax.Array) -> jax.A
 # The transpose of each reduction.
 BROADCASTS: dict[Kind, SegmentFormula] = {
     "sum": SegmentFormula("broadcast", _as_they_are, spread=lambda _, value: value),
-    "mean": SegmentFormula("mean_gradient", _divided, spread=lambda _, value: value),
+    "mean": SegmentFormula("mean_gradient", mean_of_total, spread=lambda _, value: value),
     "max": SegmentFormula("max_gradient", _as_they_are, spread=_to_the_winner),
 }
 

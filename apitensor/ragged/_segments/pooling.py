@@ -4,15 +4,29 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from apitensor._array.dtypes import floating_dtype, summed_dtype
+from apitensor._array.dtypes import (
+    REAL,
+    DType,
+    floating_dtype,
+    int32,
+    promote_types,
+    rank_of,
+    summed_dtype,
+    working_dtype,
+)
+from apitensor._array.execution import is_traced
 from apitensor._array.intake import as_jax
+from apitensor._array.integer_parts import exact_total
 from apitensor.ragged._offsets import as_filler, offsets_hold, per_row, report_offsets
 from apitensor.ragged._resize import resized
 from apitensor.ragged._room import Room
 from apitensor.ragged._segments import rules
-from apitensor.ragged._segments.formulas import Kind, Softmax
+from apitensor.ragged._segments.formulas import Kind, Softmax, mean_of_total
 from apitensor.ragged._segments.rows import Rows, as_matrix, in_rows_like
+
+_MOST_TERMS = 2.0**32  # of a sum. Terms that are divided by this cannot overflow it.
 
 
 def _check_real(function: str, values: jax.Array) -> None:
@@ -26,12 +40,32 @@ def reduce(kind: Kind, rows: Rows, empty: Any = None) -> jax.Array:
     dtype = {"sum": summed_dtype, "mean": floating_dtype}.get(kind, lambda dtype: dtype)(rows.values.dtype)
     is_usual = empty is None or (kind == "mean" and type(empty) in (int, float) and empty == 0)
     filler = [] if is_usual else [as_filler(kind, "empty", empty, dtype)]
-    return rows.run(_reduce, *filler, per_sequence=True, kind=kind, dtype=dtype)
+    return rows.run(_reduce, *filler, per_sequence=True, kind=kind, dtype=dtype, eager=not is_traced(rows))
 
 
-def _reduce(values: jax.Array, offsets: jax.Array, *empty: jax.Array, kind: Kind, dtype: Any) -> jax.Array:
+def _reduced(matrix: jax.Array, offsets: jax.Array, kind: Kind, dtype: DType) -> jax.Array:
+    return rules.reduce(matrix, offsets, kind=kind, dtype=dtype, with_winners=False)[0]
+
+
+def _mean(matrix: jax.Array, offsets: jax.Array, dtype: DType, eager: bool) -> jax.Array:
+    if matrix.dtype.kind == "i":  # Large integers of both signs cancel, so their sum must be exact.
+        sums = (_reduced(matrix, offsets, "sum", x) for x in (dtype, promote_types(matrix.dtype, int32)))
+        return mean_of_total(jnp.diff(offsets)[:, None], exact_total(*sums))[0]
+    result = _reduced(matrix, offsets, "mean", dtype)
+    if not eager or rank_of(matrix.dtype) < REAL:  # As in `xp.mean`, a larger program is not slowed by the guard.
+        return result
+
+    def without_overflow() -> jax.Array:
+        again = _reduced(matrix.astype(working_dtype(dtype)) / _MOST_TERMS, offsets, "mean", working_dtype(dtype))
+        return jnp.where(jnp.isfinite(result) | ~jnp.isfinite(again), result, (again * _MOST_TERMS).astype(dtype))
+
+    return lax.cond(jnp.isfinite(result).all(), lambda: result, without_overflow)
+
+
+def _reduce(values: Any, offsets: jax.Array, *empty: jax.Array, kind: Kind, dtype: DType, eager: bool) -> jax.Array:
     report_offsets(kind, "the offsets", offsets, len(values))
-    (result,) = rules.reduce(as_matrix(values), offsets, kind=kind, dtype=dtype, with_winners=False)
+    matrix = as_matrix(values)
+    result = _mean(matrix, offsets, dtype, eager) if kind == "mean" else _reduced(matrix, offsets, kind, dtype)
     if empty:
         is_empty = (jnp.diff(offsets) == 0) & offsets_hold(offsets, len(values))
         result = jnp.where(per_row(is_empty, result), empty[0].astype(dtype), result)
