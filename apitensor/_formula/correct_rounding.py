@@ -96,11 +96,9 @@ def _unrewritten(
     if operation == "sqrt":
         return lax.sqrt(*hidden).astype(dtype)
     a, b = hidden if operation == "div" else (one, *hidden)
-    if not inverts_broadcasts:
-        return (a / b).astype(dtype)
-    # This divisor is no broadcast. Without the second `where`, a sum of the quotients would store both operands.
-    quotient = a / jnp.where(a == b, a, b)
-    return jnp.where(jnp.isnan(a), a, quotient).astype(dtype)
+    if inverts_broadcasts:
+        b = jnp.where(a == b, a, b)  # the same numbers, but no broadcast
+    return (a / b).astype(dtype)
 
 
 def _to_bits(x: jax.Array, mantissa_bits: int) -> jax.Array:
