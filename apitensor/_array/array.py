@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, final
 import jax
 import numpy as np
 
-from apitensor._array import items, keys
+from apitensor._array import items, keys, sharing
 from apitensor._array.access import export, read_now, taken
 from apitensor._array.arguments import check_choice
 from apitensor._array.devices import Device, check_device, device_of
@@ -156,7 +156,7 @@ class Array(Handle, Operators):
         return export(self)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
-        return np.asarray(export(self), dtype=dtype, copy=copy)
+        return sharing.to_numpy(self, dtype, copy)
 
     def __dlpack__(
         self,
@@ -167,14 +167,16 @@ class Array(Handle, Operators):
         dl_device: tuple[Enum, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        """A DLPack capsule of the present elements, which later writes to this array leave alone."""
+        """A DLPack capsule of the present elements, which later writes to this array leave alone.
+
+        From version 1 on, it is marked read-only, unless ``copy=True``. A view is copied, unless ``copy=False``.
+        """
         own_device = self.__dlpack_device__()
         if copy is False and dl_device is not None and tuple(dl_device) != own_device:
             raise BufferError(f"__dlpack__: copy is False, but the data is on {self.device} and must go to {dl_device}")
-        # XLA makes only the unversioned capsule, which suits every `max_version`. A copy must not narrow 64-bit data.
         try:
-            with jax.enable_x64(True), jax.core.eval_context():
-                return export(self).__dlpack__(stream=stream, dl_device=dl_device, copy=copy)
+            with jax.enable_x64(True), jax.core.eval_context():  # A copy must not narrow 64-bit data.
+                return sharing.to_dlpack(self, stream, max_version, dl_device, copy)
         except (RuntimeError, ValueError) as error:
             raise BufferError(f"__dlpack__: this {self.dtype} array cannot be exported as asked: {error}") from error
 

@@ -6,15 +6,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from apitensor._array.array import Array, wrap
+from apitensor._array.array import Array, wrap, wrap_view
 from apitensor._array.boundary import unwrap
 from apitensor._array.devices import Device, check_device
 from apitensor._array.dispatch import apply
 from apitensor._array.host_memory import mark_lent
+from apitensor._array.sharing import is_row_major
+from apitensor._array.windows import View
 from apitensor._standard.conversion import UNSHAREABLE, asarray, from_jax, host_view, needs_copy, on_same_memory
 
 _HOST = (1, 0)  # DLPack's type and number of the CPU
-_GPU_ALIGNMENT = 16
+_PINNED_TYPES = (3, 11)  # host memory that CUDA or ROCm has pinned
+_XLA_ALIGNMENT = 16  # On a GPU, XLA's own programs can read such memory,
+_GPU_ALIGNMENT = 256  # but a Mosaic kernel only this.
 _NOT_ROW_MAJOR = "XLA shares only memory that is row-major, with no gaps"
 _NOT_ALIGNED = f"XLA shares only GPU memory that is aligned to {_GPU_ALIGNMENT} bytes"
 
@@ -52,6 +56,21 @@ class _OnHost:
         return self._x.__dlpack__(max_version=max_version, dl_device=_HOST, copy=self._copy)
 
 
+class _Pinned:
+    """Another library's array in pinned host memory, which JAX would take for a GPU's that no program can read."""
+
+    def __init__(self, x: Any) -> None:
+        self.__dlpack__ = x.__dlpack__
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _HOST
+
+
+def _address_on_gpu(value: jax.Array) -> int:
+    """0 where the address does not matter. JAX itself sees to the alignment of host memory."""
+    return value.unsafe_buffer_pointer() if value.size and value.device.platform != "cpu" else 0
+
+
 def _take_dlpack(x: Any, *, may_copy: bool) -> jax.Array:
     """A row-major JAX array on the device of `x`."""
     value: Any
@@ -59,7 +78,7 @@ def _take_dlpack(x: Any, *, may_copy: bool) -> jax.Array:
         try:
             value = jax.dlpack.from_dlpack(x, copy=None if may_copy else False)
             # JAX takes a GPU's memory at any address, and fails only when a program reads it.
-            obstacle = _NOT_ALIGNED if value.size and value.unsafe_buffer_pointer() % _GPU_ALIGNMENT else None
+            obstacle = _NOT_ALIGNED if _address_on_gpu(value) % _XLA_ALIGNMENT else None
         except jax.errors.JaxRuntimeError as error:
             if "striding" not in str(error):
                 raise
@@ -67,13 +86,12 @@ def _take_dlpack(x: Any, *, may_copy: bool) -> jax.Array:
         if obstacle and not may_copy:
             raise needs_copy("from_dlpack", obstacle)
         value = jax.dlpack.from_dlpack(_Compacted(x)) if obstacle else mark_lent(value)
-    # XLA takes a transposed layout too, but a later copy of it has its elements out of order on JAX 0.10.2.
-    order = [axis for axis in value.format.layout.major_to_minor if value.shape[axis] > 1]
-    if value.size == 0 or order == sorted(order):
-        return value
-    if not may_copy:
-        raise needs_copy("from_dlpack", _NOT_ROW_MAJOR)
-    return apply(jnp.copy, value)
+        # XLA takes a transposed layout too, but a later copy of it has its elements out of order on JAX 0.10.2.
+        if is_row_major(value) and not _address_on_gpu(value) % _GPU_ALIGNMENT:
+            return value
+        if not may_copy:
+            raise needs_copy("from_dlpack", _NOT_ALIGNED if is_row_major(value) else _NOT_ROW_MAJOR)
+        return apply(jnp.copy, value)
 
 
 def from_dlpack(x: object, /, *, device: Device | None = None, copy: bool | None = None) -> Array:
@@ -82,6 +100,9 @@ def from_dlpack(x: object, /, *, device: Device | None = None, copy: bool | None
     Writes to the result never reach `x`. The result is on the device of `x` unless `device` is given.
     """
     check_device("from_dlpack", device)
+    if isinstance(x, Array) and (view := x._view) is not None and copy is False:
+        base = from_dlpack(view.base, device=device, copy=False)
+        return wrap_view(View(base, view.layers, view.part, view.refusal))
     if isinstance(x, Array | jax.Array):
         return from_jax("from_dlpack", unwrap(x), None, device, copy)
     if isinstance(x, np.ndarray):
@@ -90,6 +111,8 @@ def from_dlpack(x: object, /, *, device: Device | None = None, copy: bool | None
         raise AttributeError(
             f"from_dlpack: x is of type {type(x).__name__}; it must have __dlpack__, or use xp.asarray"
         )
+    if x.__dlpack_device__()[0] in _PINNED_TYPES:
+        x = _Pinned(x)
     if x.__dlpack_device__()[0] == _HOST[0] or getattr(device, "platform", None) != "cpu":
         return _from_producer(x, device, copy)
     if copy is False:

@@ -1,11 +1,16 @@
 """DLPack exchange with NumPy and PyTorch. PyTorch is no dependency, so its tests run only where it is installed."""
 
+import ctypes
+import gc
+import weakref
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import apitensor as xp
+from apitensor import nn
 from tests.support import ON_GPU
 
 NUMPY_DTYPES = [
@@ -187,3 +192,105 @@ def test_a_tensor_moves_to_the_device_that_is_named(tensor):
         x = xp.from_dlpack(tensor("bfloat16"), device=target)
         assert x.device == target
         np.testing.assert_array_equal(np.asarray(x), sample("bfloat16"), strict=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("start", [1, 4, 32, 64])
+def test_a_kernel_reads_a_tensor_that_starts_anywhere(start, torch):
+    source = torch.linspace(-1, 1, 4096 + start, device="cuda")[start:]
+    with xp.implementation("pallas"):
+        assert nn.relu(xp.from_dlpack(source)).tolist() == source.relu().tolist()
+        assert jax.jit(lambda: nn.relu(xp.from_dlpack(source)))().tolist() == source.relu().tolist()
+    if start == 64:
+        assert address(xp.from_dlpack(source, copy=False)) == source.data_ptr()
+    else:
+        with pytest.raises(BufferError, match="aligned to 256 bytes"):
+            xp.from_dlpack(source, copy=False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_pinned_tensor_is_host_memory(dtype, torch):
+    source = torch.arange(64).to(getattr(torch, dtype)).pin_memory()
+    x = xp.from_dlpack(source, copy=False)
+    assert (x.device, address(x), (x + x).tolist()) == (host(), source.data_ptr(), (2 * source).tolist())
+    moved = xp.from_dlpack(source[1:], device=jax.devices("gpu")[0])
+    assert (moved.device.platform, (moved + 1).tolist()) == ("gpu", (source[1:] + 1).tolist())
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_memory_that_says_it_is_pinned_stays_on_the_host(dtype):
+    source = xp.asarray(sample(dtype), device=host())
+
+    class Pinned:
+        __dlpack__, __dlpack_device__ = source.__dlpack__, lambda _: (3, 0)
+
+    x = xp.from_dlpack(Pinned())
+    assert (x.device, address(x), (x + x).tolist()) == (host(), address(source), (2 * sample(dtype)).tolist())
+
+
+def flags_of(capsule):
+    """They follow the version and two pointers."""
+    kind = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    start = kind(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor_versioned")
+    return ctypes.c_uint64.from_address(start + 24).value
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "int64"])
+def test_a_capsule_has_the_version_asked_for_and_is_read_only_unless_it_is_a_copy(dtype, device):
+    x = xp.asarray(sample(dtype), device=device)
+    assert [flags_of(x.__dlpack__(max_version=(1, 0), copy=copy)) for copy in (None, False, True)] == [1, 1, 2]
+    assert all('"dltensor"' in repr(x.__dlpack__(max_version=version)) for version in (None, (0, 8)))
+
+
+def test_numpy_may_write_only_into_a_copy():
+    x = xp.asarray(sample("float64"), device=host())
+    assert not np.from_dlpack(x).flags.writeable
+    np.from_dlpack(x, copy=True)[...] = 7
+    np.testing.assert_array_equal(np.asarray(x), sample("float64"), strict=True)
+
+
+@pytest.mark.parametrize("consumed", [False, True])
+def test_an_export_holds_the_memory_for_as_long_as_it_lives(consumed):
+    source = sample("float32")
+    memory, x = weakref.ref(source.base), xp.from_dlpack(source, copy=False)[1:]
+    export = np.from_dlpack(x, copy=False) if consumed else x.__dlpack__(max_version=(1, 0), copy=False)
+    del source, x
+    gc.collect()
+    assert memory() is not None
+    del export
+    gc.collect()
+    assert memory() is None
+
+
+STRIDED = [
+    *(lambda x: x[1:], lambda x: x.T, lambda x: x[1::2, 3:], lambda x: x.reshape(2, 2, 8)[:, 1]),
+    *(lambda x: x[2, 3, ...], lambda x: x[::-1]),
+]
+
+
+@pytest.mark.parametrize("take", [np.from_dlpack, np.asarray])
+def test_copy_false_gives_numpy_a_view_where_it_lies(take):
+    x = xp.asarray(sample("int64"), device=host())
+    for view in STRIDED:
+        taken, expected = take(view(x), copy=False), view(np.asarray(x))
+        assert (taken.ctypes.data, taken.strides) == (expected.ctypes.data, expected.strides)
+        np.testing.assert_array_equal(taken, view(sample("int64")), strict=True)
+    with pytest.raises((BufferError, ValueError), match="copy is False, but no strides describe"):
+        take(xp.real(xp.asarray(sample("complex64"), device=host())), copy=False)
+
+
+def test_copy_false_gives_pytorch_a_view_where_it_lies(torch, tensor, device):
+    x = xp.asarray(sample("bfloat16"), device=device)
+    for view in STRIDED[:-1]:  # PyTorch has no negative strides.
+        expected = view(torch.from_dlpack(x))
+        for taken in (torch.from_dlpack(view(x), copy=False), torch.from_dlpack(view(x).__dlpack__(copy=False))):
+            assert (taken.data_ptr(), taken.tolist()) == (expected.data_ptr(), view(tensor("bfloat16")).tolist())
+
+
+def test_a_view_that_is_taken_with_copy_false_shares_memory_and_no_writes():
+    x = xp.asarray(sample("float32"), device=host())
+    taken = xp.from_dlpack(x[1:], copy=False)
+    assert np.from_dlpack(taken, copy=False).ctypes.data == address(x) + 32
+    taken[0], x[2] = 8, 9
+    assert (taken[:, 0].tolist(), x[:, 0].tolist()) == ([8, 1, 4], [0, 3, 9, 4])
