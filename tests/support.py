@@ -1,6 +1,7 @@
 """What the tests of all the kernel families share."""
 
 import contextlib
+import functools
 import re
 
 import jax
@@ -13,6 +14,8 @@ from apitensor._compat import HAS_KERNELS
 ON_GPU = jax.default_backend() == "gpu"
 KERNEL_PATH = "pallas" if ON_GPU else "interpret"
 FORMS = {"hopper": (9, 0), "portable": (8, 0)}  # of the kernels, with a capability that gets each
+
+gpu = functools.partial(pytest.param, marks=pytest.mark.gpu)  # a case of a test that runs only on a GPU
 
 
 def lower_for_cuda(function, *arguments, **jit_options):

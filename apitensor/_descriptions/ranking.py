@@ -23,6 +23,11 @@ def from_key(keys: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(bits, jnp.dtype(f"float{8 * keys.dtype.itemsize}"))
 
 
+def ranks_before(a: Sequence[jax.Array], b: Sequence[jax.Array]) -> jax.Array:
+    """For two (value, position): whether ``a`` is the larger, or is equal and has the lower position."""
+    return (a[0] > b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
+
+
 def top_means(largest: Iterable[jax.Array], ks: Sequence[int]) -> list[jax.Array]:
     """For each k, the sum of the first k of ``largest`` over k. Ranks that are left out count as 0."""
     sums = list(itertools.accumulate(largest))

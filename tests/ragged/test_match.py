@@ -10,9 +10,7 @@ import pytest
 import apitensor as xp
 from apitensor import ragged
 from tests.ragged.reference import TOLERANCE, flat, gradients, match, matrices, random_batch
-from tests.support import assert_close, rounded
-
-gpu = functools.partial(pytest.param, marks=pytest.mark.gpu)
+from tests.support import assert_close, gpu, rounded
 
 
 @functools.partial(jax.jit, static_argnames=("activation", "precision"))

@@ -12,9 +12,8 @@ import apitensor as xp
 from apitensor.ragged import Quantized, Ragged, maxsim, maxsim_topk, quantize
 from apitensor.ragged._maxsim import best
 from tests.ragged.reference import TOLERANCE, numpy_best, numpy_maxsim, random_rows
-from tests.support import KERNEL_PATH, assert_close
+from tests.support import KERNEL_PATH, assert_close, gpu
 
-gpu = functools.partial(pytest.param, marks=pytest.mark.gpu)
 QUERY_LENGTHS, DOCUMENT_LENGTHS = [5, 0, 33, 1], [17, 0, 1, 16, 150, 15, 0, 32, 2, 70, 33]
 
 

@@ -25,9 +25,11 @@ from apitensor.pallas.gpu.ptx.buffer import Buffer
 from apitensor.pallas.gpu.ptx.elementwise import convert
 from apitensor.pallas.gpu.ptx.mma import BYTE_PAIRS, acc_dtype, paired_column
 from apitensor.pallas.gpu.ptx.registers import (
+    FRAGMENT_ROWS,
     MMA_N,
     VECTOR_BYTES,
     WARP,
+    WARP_ROWS,
     as_int16,
     element_iota,
     full,
@@ -50,12 +52,11 @@ _DEEPEST_IN_INT32 = 1024  # With fewer features than this, the two planes' sums 
 
 @dataclasses.dataclass(frozen=True)
 class GatheredMatmul:
-    """How rows of ``source`` are multiplied in ``dtype``. Each warp takes ``height`` of them, a multiple of 16."""
+    """How rows of ``source`` are multiplied in ``dtype``. Each warp takes 16 at a time."""
 
     source: Shape
     bits: int | None  # of each code, or None if the source holds floats
     dtype: Any
-    height: int
 
     @property
     def _codes_per_word(self) -> int:
@@ -144,8 +145,8 @@ class GatheredMatmul:
         )
 
     def source_rows(self) -> jax.Array:
-        """Which of its warp's ``height`` rows each thread loads, one in each step."""
-        step, thread = steps_and_threads(self.height // _ROWS_AT_ONCE)
+        """Which of its warp's rows each thread loads, one in each step."""
+        step, thread = steps_and_threads(WARP_ROWS // _ROWS_AT_ONCE)
         return step * _ROWS_AT_ONCE + ((thread & (WARP - 1)) >> 2)
 
     def start_load(self, source: Buffer, rows: jax.Array, piece: Index = 0) -> jax.Array:
@@ -177,7 +178,7 @@ class GatheredMatmul:
             loaded = code_at(loaded, element_iota(loaded.shape) & (self._codes_per_word - 1), self.bits)
         width = self.depth // self.planes
         order = np.arange(per_thread(loaded.shape)).reshape(-1, 2, width // MMA_N, 2).transpose(0, 2, 1, 3)
-        return permute_registers(convert(loaded, self.dtype), (self.height * THREADS // WARP, width), order)
+        return permute_registers(convert(loaded, self.dtype), (FRAGMENT_ROWS, width), order)
 
     def multiply(
         self, source: Buffer, rows: jax.Array, loaded: jax.Array, next_rows: jax.Array, tiles: Tiles, precision: Any
@@ -201,7 +202,7 @@ class GatheredMatmul:
         if self.pieces == 1:
             acc, loaded = add(0, (None, loaded))
         else:
-            zeros = full((self.height * THREADS // WARP, tiles.rows), 0, acc_dtype(self.dtype))
+            zeros = full((FRAGMENT_ROWS, tiles.rows), 0, acc_dtype(self.dtype))
             acc, loaded = lax.fori_loop(0, self.pieces, add, (zeros, loaded))
         order = np.arange(acc.size // THREADS).reshape(-1, tiles.rows // MMA_N, 2, 2).transpose(0, 2, 1, 3)
         shape = len(rows), THREADS, tiles.rows // (_LANES_PER_ROW * self.planes)

@@ -8,17 +8,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from apitensor.pallas.gpu.devices import interpreting
-from apitensor.pallas.gpu.ptx.assembly import THREADS
 from apitensor.pallas.gpu.ptx.barriers import sync_threads
 from apitensor.pallas.gpu.ptx.buffer import Buffer, Shared
 from apitensor.pallas.gpu.ptx.elementwise import convert, map_elements
-from apitensor.pallas.gpu.ptx.registers import WARP, split, thread_index, where
+from apitensor.pallas.gpu.ptx.registers import WARP, WARPS, split, thread_index, where
 from apitensor.pallas.gpu.ptx.shuffles import shuffle, warp_scan
 
-_WARPS = THREADS // WARP
 _MOST_VALUES = 4
 
-SCAN_SCRATCH = Shared((_MOST_VALUES, _WARPS), jnp.int32)
+SCAN_SCRATCH = Shared((_MOST_VALUES, WARPS), jnp.int32)
 
 
 def warp_reduce(operation: Callable[..., jax.Array], values: jax.Array, threads: int) -> jax.Array:
@@ -74,8 +72,8 @@ def block_scan(values: Sequence[jax.Array], scratch: Buffer) -> list[tuple[jax.A
     warp, within, results = thread_index() >> 5, [*map(warp_scan, values)], []
     _publish(within, warp, thread_index() & (WARP - 1) == WARP - 1, scratch)
     for row, (x, sums) in enumerate(zip(values, within, strict=True)):
-        totals = [lax.bitcast_convert_type(scratch.load(row, other), x.dtype) for other in range(_WARPS)]
-        before = sum((where(warp > other, totals[other], 0) for other in range(_WARPS - 1)), start=sums - x)
+        totals = [lax.bitcast_convert_type(scratch.load(row, other), x.dtype) for other in range(WARPS)]
+        before = sum((where(warp > other, totals[other], 0) for other in range(WARPS - 1)), start=sums - x)
         results.append((before, sum(totals[1:], start=totals[0])))
     return results
 

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from apitensor._descriptions.ranking import ranks_before
 from apitensor.pallas.gpu.ptx.assembly import THREADS
 from apitensor.pallas.gpu.ptx.predicated_max import RunningMax
-from apitensor.pallas.gpu.ptx.registers import broadcast, full, permute_registers, thread_index, where
+from apitensor.pallas.gpu.ptx.registers import as_steps, broadcast, full, permute_registers, thread_index, where
 from apitensor.pallas.gpu.ptx.shuffles import shuffle
 
 
@@ -23,10 +24,7 @@ def select_max(condition: jax.Array, chosen: RunningMax, other: RunningMax) -> R
 
 def merge_max(old: RunningMax, new: RunningMax) -> RunningMax:
     """The larger of the two. Of equal values the lower position wins, and beside a NaN the new position does."""
-    positions = [
-        where((old[0] > new[0]) | ((old[0] == new[0]) & (kept < other)), kept, other)
-        for kept, other in zip(old[1:], new[1:], strict=True)
-    ]
+    positions = [where(ranks_before(old, new), old[1], new[1])] if len(old) > 1 else []
     return [lax.max(old[0], new[0]), *positions]
 
 
@@ -39,10 +37,9 @@ def warp_merge_max(best: RunningMax, distances: Sequence[int]) -> RunningMax:
     for distance in distances:
         own = given = best
         if half := best[0].shape[2] // 2:
-            low, high = (
-                [permute_registers(x, (1, THREADS, half), np.arange(half) + at) for x in best] for at in (0, half)
-            )
+            shape = 1, THREADS, half
+            low, high = ([permute_registers(x, shape, np.arange(half) + at) for x in best] for at in (0, half))
             is_high = broadcast(thread_index() & distance, half) != 0
             own, given = select_max(is_high, high, low), select_max(is_high, low, high)
         best = merge_max(own, [shuffle(x, "bfly", distance) for x in given])
-    return [permute_registers(x, (x.shape[2], THREADS, 1), np.arange(x.shape[2])) for x in best]
+    return [as_steps(x) for x in best]

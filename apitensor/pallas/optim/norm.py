@@ -15,16 +15,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from apitensor.pallas.gpu.ptx.assembly import THREADS, Shape
+from apitensor.pallas.gpu.ptx.assembly import Shape
 from apitensor.pallas.gpu.ptx.buffer import Buffer
 from apitensor.pallas.gpu.ptx.elementwise import map_elements
 from apitensor.pallas.gpu.ptx.multi_tensor import TensorList, launch_multi_tensor
-from apitensor.pallas.gpu.ptx.registers import WARP, split, thread_index
+from apitensor.pallas.gpu.ptx.registers import WARP, WARPS, split, thread_index
 from apitensor.pallas.gpu.reductions import warp_sum
 from apitensor.pallas.optim.leaf_tile import LeafTile
 
 _TILE = 4096  # elements; tuned on an H200, with the float32 gradients of ResNet-50
-_WARPS = THREADS // WARP
 
 
 def partial_sums(terms: Callable[[jax.Array], Sequence[jax.Array]], leaves: Sequence[jax.Array]) -> jax.Array:
@@ -34,10 +33,10 @@ def partial_sums(terms: Callable[[jax.Array], Sequence[jax.Array]], leaves: Sequ
         (values,) = LeafTile([leaf], count, [x.size for x in leaves]).load([leaf])
         for row, term in enumerate(map_elements(lambda x: terms(x.astype(jnp.float32)), values)):
             total = warp_sum(map_elements(lambda *steps: functools.reduce(lax.add, steps), *split(term, 0)), WARP)
-            sums.store(row, block * _WARPS + (thread_index() >> 5), value=total, mask=thread_index() & (WARP - 1) == 0)
+            sums.store(row, block * WARPS + (thread_index() >> 5), value=total, mask=thread_index() & (WARP - 1) == 0)
 
     tensors = TensorList([x.reshape(-1) for x in leaves], _TILE)
     rows = len(jax.eval_shape(terms, Shape((), jnp.float32)))
     return launch_multi_tensor(
-        "norm", kernel, [tensors], [Shape((rows, tensors.first_blocks()[-1] * _WARPS), jnp.float32)]
+        "norm", kernel, [tensors], [Shape((rows, tensors.first_blocks()[-1] * WARPS), jnp.float32)]
     )[0]

@@ -17,7 +17,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from apitensor._arithmetic import all_of, ceil_div, div_rem, round_up, unravel
 from apitensor._array.dtypes import DType, int64, missing_value
@@ -36,7 +35,6 @@ from apitensor.pallas.slices.layout import Address, Layout, known_shift, lay_out
 _STEPS = {"reading": 2, "filling": 2, "by element": 8}  # vectors for each thread
 _ALIGNMENTS = (128, 32)  # the bytes of a cache line, and of a sector
 _FEWEST_IN_A_ROW = 8  # A row is aligned to one of those only if it spans so many, or it would waste threads.
-_QUICKLY_COPIED = 2**23  # bytes
 
 
 def apply(*operands: jax.Array, plan: Plan, function: ScalarFunction, dtype: DType, members: int) -> jax.Array:
@@ -87,13 +85,8 @@ def _launch(
     flat = [x.ravel() for x in arrays]
     written = InPlace(flat.pop(0)) if in_place else jax.ShapeDtypeStruct((result.size,), dtype)
     with jax.enable_x64(jax.enable_x64.value or index_dtype == int64):
-        operands = jax.tree.map(_apart, (flat, [x.reshape(1) for x in starts]))
+        operands = flat, [x.reshape(1) for x in starts]
         return launch("slices_apply", kernel, operands, written, blocks=tiling.blocks).reshape(result.shape)
-
-
-def _apart(x: jax.Array) -> jax.Array:
-    """In a loop, XLA would pass a slice to the kernel without a copy, which takes the host 10 µs for each launch."""
-    return lax.optimization_barrier(x) if x.nbytes < _QUICKLY_COPIED else x
 
 
 class _Tiling:

@@ -39,7 +39,9 @@ from apitensor.pallas.gpu.ptx.assembly import (
 )
 
 WARP = 32
+WARPS = THREADS // WARP
 FRAGMENT_ROWS = 64
+WARP_ROWS = FRAGMENT_ROWS // WARPS
 MMA_N = 8  # columns of one mma. A fragment's layout repeats after so many.
 VECTOR_BYTES = 16  # the widest access that a thread can make
 
@@ -57,18 +59,17 @@ def where(condition: jax.Array, chosen: Any, other: Any) -> jax.Array:
 
 def _thread() -> jax.Array:
     """``threadIdx.x``, typed as a scalar though it differs between threads. The mask tells the compiler its range."""
-    return inline_ptx(lambda out: f"mov.u32 {out[0]}, %tid.x;", results=[Shape((), jnp.int32)], pure=True)[0] & (
-        THREADS - 1
-    )
+    (thread,) = inline_ptx(lambda out: f"mov.u32 {out[0]}, %tid.x;", results=[Shape((), jnp.int32)], pure=True)
+    return thread & (THREADS - 1)
+
+
+def _moved(x: jax.Array, result: Shape) -> jax.Array:
+    return inline_ptx(lambda to, x: f"mov.b32 {to[0]}, {x[0]};", [x], [result], times=per_thread(x.shape), pure=True)[0]
 
 
 def _opaque(x: jax.Array) -> jax.Array:
     """Hide how ``x`` was computed. The compiler then keeps ``x + constant`` as it is, for an immediate offset."""
-    if interpreting():
-        return x
-    return inline_ptx(
-        lambda to, x: f"mov.b32 {to[0]}, {x[0]};", [x], [Shape(x.shape, x.dtype)], times=per_thread(x.shape), pure=True
-    )[0]
+    return x if interpreting() else _moved(x, Shape(x.shape, x.dtype))
 
 
 def steps_and_threads(steps: int) -> tuple[jax.Array, jax.Array]:
@@ -102,7 +103,7 @@ def strided_grid_by_warp(columns: int) -> tuple[jax.Array, jax.Array]:
     warp, lane = div_rem(thread, WARP)
     row, column = div_rem(lane, columns)
     rows_on, columns_on = div_rem(step * WARP, columns)
-    return _opaque(warp * 16 + row) + rows_on, column + columns_on
+    return _opaque(warp * WARP_ROWS + row) + rows_on, column + columns_on
 
 
 def row_iota(shape: tuple[int, ...]) -> jax.Array:
@@ -111,7 +112,7 @@ def row_iota(shape: tuple[int, ...]) -> jax.Array:
         return lax.broadcasted_iota(jnp.int32, shape, 0)
     warp, lane = div_rem(_thread(), WARP)
     offsets = [i // (shape[1] // 2) * FRAGMENT_ROWS + i // 2 % 2 * 8 for i in range(per_thread(shape))]
-    return _opaque(warp * 16 + (lane >> 2)) + constants(offsets, shape)
+    return _opaque(warp * WARP_ROWS + (lane >> 2)) + constants(offsets, shape)
 
 
 def column_iota(shape: tuple[int, ...]) -> jax.Array:
@@ -133,9 +134,9 @@ def broadcast_row(row: jax.Array, rows: int) -> jax.Array:
     return fragment if interpreting() else with_layout(fragment)
 
 
-def reduce_rows(reduction: Callable[..., jax.Array], fragment: jax.Array, columns: int = MMA_N) -> jax.Array:
-    """The sum, maximum or minimum of each row of a fragment, broadcast to ``columns`` columns."""
-    result = lax.broadcast_in_dim(reduction(fragment, axis=1), (len(fragment), columns), (0,))
+def reduce_rows(reduction: Callable[..., jax.Array], fragment: jax.Array) -> jax.Array:
+    """The sum, maximum or minimum of each row of a fragment, broadcast to 8 columns."""
+    result = lax.broadcast_in_dim(reduction(fragment, axis=1), (len(fragment), MMA_N), (0,))
     return result if interpreting() else with_layout(result)
 
 
@@ -213,6 +214,12 @@ def permute_registers(values: jax.Array, shape: tuple[int, ...], order: Any) -> 
     return inline_mlir(pick, [values], [Shape(shape, values.dtype)])[0]
 
 
+def as_steps(values: jax.Array) -> jax.Array:
+    """A strided array with a step for each element that a thread holds."""
+    count = per_thread(values.shape)
+    return permute_registers(values, (count, THREADS, 1), np.arange(count))
+
+
 def by_column(fragment: jax.Array) -> jax.Array:
     """A fragment as a strided array, with a step for each of `thread_columns` and `thread_rows` in the vector."""
     order = np.arange(per_thread(fragment.shape)).reshape(-1, fragment.shape[1] // MMA_N, 2, 2).transpose(1, 3, 0, 2)
@@ -228,14 +235,10 @@ def thread_columns(count: int) -> jax.Array:
 def thread_rows(numbers: jax.Array) -> jax.Array:
     """The row of a fragment that each thread holds as its n-th, for each n in the strided array ``numbers``."""
     thread = steps_and_threads(len(numbers))[1]
-    return (thread >> 5) * 16 + ((thread & (WARP - 1)) >> 2) + (numbers >> 1) * FRAGMENT_ROWS + (numbers & 1) * 8
+    return (thread >> 5) * WARP_ROWS + ((thread & (WARP - 1)) >> 2) + (numbers >> 1) * FRAGMENT_ROWS + (numbers & 1) * 8
 
 
 def as_int16(words: jax.Array) -> jax.Array:
     """Reinterpret each int32 of a strided array as two int16, the low half first."""
     result = Shape((*words.shape[:2], 2 * words.shape[2]), jnp.int16)
-    if interpreting():
-        return lax.bitcast_convert_type(words, result.dtype).reshape(result.shape)
-    return inline_ptx(
-        lambda to, x: f"mov.b32 {to[0]}, {x[0]};", [words], [result], times=per_thread(words.shape), pure=True
-    )[0]
+    return lax.bitcast_convert_type(words, jnp.int16).reshape(result.shape) if interpreting() else _moved(words, result)

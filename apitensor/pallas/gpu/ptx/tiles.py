@@ -28,6 +28,10 @@ MMA_K = 16  # The summed axis of a matmul is a multiple of this.
 Rows = Index | Callable[[jax.Array], jax.Array]
 
 
+def row_at(rows: Rows, row: jax.Array) -> jax.Array:
+    return rows(row) if callable(rows) else rows + row
+
+
 def static() -> Any:
     """Marks a field of a scratch dataclass that is no memory, so that `launch` passes it on as it is."""
     return dataclasses.field(metadata={"static": True})
@@ -110,7 +114,7 @@ class Tiles:
         def copy_rows(group: Index) -> None:
             row, vector = strided_grid(rows_at_once, self.strip // length)
             row += group * rows_at_once
-            at, filled = rows(row) if callable(rows) else rows + row, where(row < count, length, 0)
+            at, filled = row_at(rows, row), where(row < count, length, 0)
             for strip in range(self.strips):
                 column = vector * length + strip * self.strip
                 inside = filled if end is None else where(column < end, filled, 0)

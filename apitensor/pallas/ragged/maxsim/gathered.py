@@ -31,6 +31,8 @@ from apitensor.pallas.gpu.ptx.mma import BYTE_PAIRS
 from apitensor.pallas.gpu.ptx.predicated_max import RunningMax
 from apitensor.pallas.gpu.ptx.registers import (
     WARP,
+    WARP_ROWS,
+    WARPS,
     broadcast,
     full,
     split,
@@ -45,11 +47,9 @@ from apitensor.pallas.gpu.reductions import SCAN_SCRATCH, block_scan
 from apitensor.pallas.gpu.running_max import initial_max, merge_max, select_max, warp_merge_max
 from apitensor.pallas.ragged.offsets import blocks_to_check, check_offsets
 
-_WARPS = THREADS // WARP
 _FIRST, _LAST, _WARP_MASK = range(3)  # of each document: its first row, its last, and the warps that take it
 
 # Tuned on an H200, on the benchmark's workloads.
-_HEIGHT = 16  # rows in a slice
 _MOST_TOKENS, _LONGEST_RUN, _BLOCKS_PER_SM = 128, 32, 5
 _WAVES = {False: 3, True: 10}  # the fewest waves of blocks, without candidates and with them
 _MOST_IN_FLIGHT = 3  # slices that a warp loads ahead, if they and their accumulators take few registers
@@ -78,7 +78,7 @@ class _Slice(NamedTuple):
     @property
     def ends(self) -> jax.Array:
         """1 if this is the document's last slice, or else 0."""
-        return where(self.first + _HEIGHT > self.last, 1, 0)
+        return where(self.first + WARP_ROWS > self.last, 1, 0)
 
 
 def _matmul_dtype(search: Search, precision: Any) -> Any:
@@ -88,14 +88,14 @@ def _matmul_dtype(search: Search, precision: Any) -> Any:
 
 def _plan(search: Search, with_winners: bool, precision: Any) -> tuple[GatheredMatmul, _Scratch]:
     source = Shape(search.documents.shape, search.documents.dtype)
-    gathered = GatheredMatmul(source, search.bits, _matmul_dtype(search, precision), _HEIGHT)
+    gathered = GatheredMatmul(source, search.bits, _matmul_dtype(search, precision))
     tokens = len(search.queries) // (1 if search.candidates is None else max(search.query_count, 1))
     tokens = min(power_of_two_from(tokens), _MOST_TOKENS >> with_winners)
 
     def scratch(tokens: int) -> _Scratch:
-        table = (_LONGEST_RUN + _WARPS * (_MOST_IN_FLIGHT + 1), tokens)  # The last warp may walk past the run.
+        table = (_LONGEST_RUN + WARPS * (_MOST_IN_FLIGHT + 1), tokens)  # The last warp may walk past the run.
         tables = [Shared(table, dtype) for dtype in (jnp.float32, jnp.int32)[: 1 + with_winners]]
-        lists = Shared((3, THREADS), jnp.int32), Shared((2, _WARPS), jnp.int32)
+        lists = Shared((3, THREADS), jnp.int32), Shared((2, WARPS), jnp.int32)
         return _Scratch(gathered.scratch(tokens), tables, *lists, SCAN_SCRATCH)
 
     return gathered, first_that_fits(scratch(max(WARP, tokens >> halvings)) for halvings in range(3))
@@ -113,7 +113,7 @@ def token_maxima(search: Search, *, with_winners: bool, precision: Any) -> list[
     tile, count, capacity = scratch.tile, search.documents_per_query, len(search.queries)
     # The blocks of one group serve a tile of tokens, or with candidates all the tokens of one query.
     groups = ceil_div(capacity, tile) if search.candidates is None else search.query_count
-    most_slices = ceil_div(len(search.documents), _HEIGHT) + 1  # Their sum over a run must fit into int32.
+    most_slices = ceil_div(len(search.documents), WARP_ROWS) + 1  # Their sum over a run must fit into int32.
     run = ceil_div(count * groups, resident_blocks(scratch, _BLOCKS_PER_SM) * _WAVES[search.candidates is not None])
     run = min(run, _LONGEST_RUN, (2**31 - 2 * THREADS) // most_slices)
     run = ceil_div(count, ceil_div(count, run))
@@ -163,14 +163,14 @@ def _assign_slices(
     # An empty document gets one slice of row 0, so that no load needs a mask.
     real = end > start
     start, last = where(real, start, 0), where(real, end - 1, 0)
-    slices = ceil_div(last + 1 - start, _HEIGHT)
+    slices = ceil_div(last + 1 - start, WARP_ROWS)
     ((before, total),) = block_scan([slices], scratch.scan)
-    steps = ceil_div(total - (THREADS - run), _WARPS * in_flight) * in_flight
+    steps = ceil_div(total - (THREADS - run), WARPS * in_flight) * in_flight
     warp_mask = full(start.shape, 0, jnp.int32)
-    for warp in range(_WARPS):
+    for warp in range(WARPS):
         skipped = warp * steps - before
         warp_mask |= where(real & (skipped < slices) & (skipped + steps > 0), 1 << warp, 0)
-        for row, value in enumerate([thread_index(), start + skipped * _HEIGHT]):
+        for row, value in enumerate([thread_index(), start + skipped * WARP_ROWS]):
             scratch.starts.store(row, warp, value=value, mask=(skipped >= 0) & (skipped < slices))
     for row, value in [(_FIRST, start), (_LAST, last), (_WARP_MASK, warp_mask)]:
         scratch.documents.store(row, thread_index(), value=value)
@@ -201,7 +201,7 @@ def _walk(
     def after(at: _Slice) -> _Slice:
         document = at.document + at.ends
         first, last = (scratch.documents.load(row, document) for row in (_FIRST, _LAST))
-        return _Slice(document, where(at.ends == 1, first, at.first + _HEIGHT), last)
+        return _Slice(document, where(at.ends == 1, first, at.first + WARP_ROWS), last)
 
     def finish(at: _Slice, best: RunningMax) -> RunningMax:
         for table, values in zip(scratch.tables, warp_merge_max(best, (16, 8, 4)), strict=True):
@@ -249,7 +249,7 @@ def _write(
         document, token = strided_grid(at_once, scratch.tile)
         document += step * at_once
         warp_mask, best = scratch.documents.load(_WARP_MASK, document), _initial(token.shape, scratch)
-        for warp in range(_WARPS):
+        for warp in range(WARPS):
             has_walked = warp_mask & (1 << warp) != 0
             found = [table.load(document + warp, token, mask=has_walked) for table in scratch.tables]
             best = select_max(has_walked, merge_max(best, found), best)

@@ -12,7 +12,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from apitensor._arithmetic import ceil_div, div_rem
@@ -20,7 +19,7 @@ from apitensor._descriptions.ranking import LOWEST_KEY
 from apitensor.pallas.gpu.ptx.assembly import THREADS, Shape
 from apitensor.pallas.gpu.ptx.buffer import Buffer
 from apitensor.pallas.gpu.ptx.launch import launch
-from apitensor.pallas.gpu.ptx.registers import broadcast, permute_registers, steps_and_threads, where
+from apitensor.pallas.gpu.ptx.registers import as_steps, broadcast, permute_registers, steps_and_threads, where
 from apitensor.pallas.gpu.ptx.shuffles import thread_scan
 from apitensor.pallas.gpu.reductions import SCAN_SCRATCH, block_scan
 
@@ -63,7 +62,7 @@ def select(keys: jax.Array, ids: jax.Array, next_id: jax.Array, k: int) -> list[
 
         own = keys.load(row, positions(_VECTOR), mask=positions(_VECTOR) < width, length=_VECTOR)
         at, start = positions(1), tuple(map(jnp.int32, (31, LOWEST_KEY, keys_per_thread * THREADS)))
-        own = where(at < width, permute_registers(own, at.shape, np.arange(keys_per_thread)), LOWEST_KEY)
+        own = where(at < width, as_steps(own), LOWEST_KEY)
         _, threshold, _ = lax.while_loop(lambda state: (state[0] >= 0) & (state[2] > k), try_bit, start)
         before, total = count(where(own > threshold, _ABOVE, where(own == threshold, 1, 0)))
         (above, equal), room = div_rem(before, _ABOVE), k - div_rem(total, _ABOVE)[0]

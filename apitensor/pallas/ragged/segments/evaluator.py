@@ -49,7 +49,8 @@ Add = Callable[[Source, jax.Array], jax.Array]  # (source, a thread's total) -> 
 
 class Evaluator:
     def __init__(self, formula: SegmentFormula, teams: Teams, dtype: Any) -> None:
-        self.formula, self.teams, self.is_approximate = formula, teams, dtype in HALF
+        self.formula, self.teams = formula, teams
+        self._is_approximate = dtype in HALF and formula.weigh is not None  # A 16-bit softmax takes the fast exp.
 
     def scratch(self, values: Sequence[jax.Array] = (), *, writes: bool = False) -> Scratch:
         """There is a stash only if ``values`` are read twice: for a second reduction, or to write rows."""
@@ -93,10 +94,8 @@ class Evaluator:
         state = walk(functools.partial(visit, False), state, backwards, (stashed, None))
         return walk(functools.partial(visit, True), state, between=(0, stashed)) if stashed else state
 
-    def _map_elements(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return map_elements(
-            approximately(function) if self.is_approximate and self.formula.weigh else function, *arguments
-        )
+    def _apply(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return map_elements(approximately(function) if self._is_approximate else function, *arguments)
 
     def load(self, sources: Sequence[Buffer], team: Team, row: jax.Array, mask: jax.Array) -> list[jax.Array]:
         return [x.load(row, team.column, mask=mask, length=self.teams.length) for x in sources]
@@ -120,14 +119,12 @@ class Evaluator:
 
         def visit(row: jax.Array, _: jax.Array, mask: jax.Array, loaded: Terms, total: jax.Array) -> jax.Array:
             values = [split(x, 0) for x in loaded]
-            return self._map_elements(
-                merge, total, earlier, split(broadcast(where(mask, row, 2**31 - 1), length), 0), values
-            )
+            rows = split(broadcast(where(mask, row, 2**31 - 1), length), 0)
+            return self._apply(merge, total, earlier, rows, values)
 
         steps = ((tuning.steps, tuning.steps_again) if are_rows else _STEPS_OF_TOTALS)[len(earlier)]
-        return self._walk(
-            team, source, steps, visit, total, bool(earlier)
-        )  # A second pass starts with the cached rows.
+        # A second pass goes backwards, so that it starts with the rows that are still in the cache.
+        return self._walk(team, source, steps, visit, total, backwards=bool(earlier))
 
     def _reduce(self, team: Team, add_all: Callable[[Add, jax.Array], jax.Array], scratch: Scratch) -> Terms:
         """The team's totals, for one reduction after another. ``add_all(add, total)`` adds each source."""
@@ -187,7 +184,7 @@ class Evaluator:
         return self._reduce(team, add_all, scratch)
 
     def summarise(self, segment: Segment, totals: Terms) -> Terms:
-        return self._map_elements(self.formula.summarise, broadcast(segment.length, self.teams.length), *totals)
+        return self._apply(self.formula.summarise, broadcast(segment.length, self.teams.length), *totals)
 
     def write(self, team: Team, segment: Segment, totals: Terms, rows: Source, out: Buffer, steps: int) -> None:
         """Store the formula's result for each of ``rows``."""
@@ -196,9 +193,7 @@ class Evaluator:
         summary = [broadcast(x, length, steps) for x in self.summarise(segment, totals)]
 
         def visit(row: jax.Array, column: jax.Array, mask: jax.Array, loaded: Terms, _: None) -> None:
-            value = self._map_elements(
-                lambda *x: spread(*x).astype(out.dtype), broadcast(row, length), *summary, *loaded
-            )
+            value = self._apply(lambda *x: spread(*x).astype(out.dtype), broadcast(row, length), *summary, *loaded)
             out.store(row, column, value=value, mask=mask, length=length)
 
-        self._walk(team, rows, steps, visit, None, len(self.formula.reductions) == 1)
+        self._walk(team, rows, steps, visit, None, backwards=len(self.formula.reductions) == 1)

@@ -122,10 +122,8 @@ def reduce_and_spread(formula: SegmentFormula, values: Sequence[jax.Array], offs
         teams.each_segment(block, prepass, status, visit, with_chunks=True)
         teams.fill_spare(out, prepass, status, block, blocks[1])
 
-    operands, results = (
-        (prepass, values, evaluator.levels(prepass, values)),
-        [result, evaluator.shapes_of_totals(teams.chunks)],
-    )
+    operands = prepass, values, evaluator.levels(prepass, values)
+    results = [result, evaluator.shapes_of_totals(teams.chunks)]
     scratch = [evaluator.scratch(values, writes=True)]
     out, long_totals = launch(formula.name, of_sequences, operands, results, blocks=blocks[0], scratch=scratch)
     if not long_totals:

@@ -23,7 +23,7 @@ from jax import lax
 
 from apitensor._arithmetic import Index, ceil_div
 from apitensor._descriptions.pairs import PairShape
-from apitensor._descriptions.ranking import LOWEST_KEY, from_key, to_key, top_means
+from apitensor._descriptions.ranking import LOWEST_KEY, from_key, ranks_before, to_key, top_means
 from apitensor._formula.scalar_function import ScalarFunction
 from apitensor.pallas.gpu.pipeline import Pipeline
 from apitensor.pallas.gpu.ptx.assembly import THREADS
@@ -32,10 +32,10 @@ from apitensor.pallas.gpu.ptx.elementwise import map_elements
 from apitensor.pallas.gpu.ptx.launch import first_that_fits
 from apitensor.pallas.gpu.ptx.registers import (
     WARP,
+    as_steps,
     broadcast,
     by_column,
     full,
-    permute_registers,
     split,
     steps_and_threads,
     thread_columns,
@@ -43,7 +43,7 @@ from apitensor.pallas.gpu.ptx.registers import (
     where,
 )
 from apitensor.pallas.gpu.ptx.shuffles import shuffle
-from apitensor.pallas.gpu.ptx.tiles import Rows
+from apitensor.pallas.gpu.ptx.tiles import Rows, row_at
 from apitensor.pallas.gpu.tile_scheduler import PairTile, Schedule, Tiling, launch_persistent
 from apitensor.pallas.gpu.unaligned_tiles import Submatrix, UnalignedTiles
 from apitensor.pallas.ragged.matching import activator, as_operands, mainloop_options, projected_rows, projection_rows
@@ -93,15 +93,15 @@ def pool_matrices(matrices: jax.Array, *offsets: jax.Array, shape: PairShape, **
 
     def source(pair: PairTile, add: Any, lists: Any, tiles: UnalignedTiles, matrices: Buffer) -> Any:
         rows = pair.x_length * shape.channels - pair.first
-        submatrix = Submatrix(pair.entry_start + pair.first * pair.y_length, pair.y_length, rows, pair.y_length)
+        matrix = Submatrix(pair.entry_start + pair.first * pair.y_length, pair.y_length, rows, pair.y_length)
 
         def add_step(step: jax.Array, lists: Any) -> Any:
-            scores = tiles.read(pipeline.wait(step), matrices, submatrix)
+            scores = tiles.read(pipeline.wait(step), matrices, matrix)
             return add(step * tiling.columns, scores.astype(jnp.float32), lists)
 
         steps = ceil_div(pair.y_length, tiling.columns)
         pipeline = Pipeline(
-            steps, lambda step, stage: tiles.fetch(stage, matrices, submatrix, 0, step * tiling.columns), [tiles]
+            steps, lambda step, stage: tiles.fetch(stage, matrices, matrix, 0, step * tiling.columns), [tiles]
         )
         return lax.fori_loop(0, steps, add_step, lists), None, projection_rows(pair, pair.first, shape.channels)
 
@@ -143,11 +143,9 @@ def _pool(
         best, steps, rows = source(pair, add, [nothing] * ranks, scratch, *inputs)
         for distance in (1, 2):
             best = merged(best, jax.tree.map(functools.partial(shuffle, mode="bfly", distance=distance), best))
-        best = jax.tree.map(
-            lambda x: permute_registers(x, (rows_per_thread, THREADS, 1), np.arange(rows_per_thread)), best
-        )
+        best = jax.tree.map(as_steps, best)
         step, thread = steps_and_threads(rows_per_thread)
-        targets = rows(thread_rows(step)) if callable(rows) else rows + thread_rows(step)
+        targets = row_at(rows, thread_rows(step))
         writes = (pair.first + thread_rows(step) < pair.x_length * shape.channels) & (thread & 3 == 0)
         largest = []
         for rank, (value, *column) in enumerate(best):
@@ -160,9 +158,8 @@ def _pool(
         return steps
 
     schedule = Schedule(shape, len(offsets[0]) - 1, tiling, "rows")
-    return launch_persistent(
-        name, pool_rows, [operands], [list(results)], offsets, schedule, scratch=[scratch], fills="rows"
-    )[0]
+    arrays = [operands], [list(results)]
+    return launch_persistent(name, pool_rows, *arrays, offsets, schedule, scratch=[scratch], fills="rows")[0]
 
 
 def _top(count: int, lists: Sequence[list[Entry]]) -> list[Entry]:
@@ -187,7 +184,7 @@ def _in_order(a: Entry, b: Entry) -> list[Entry]:
     """One comparator of the network: the larger entry, then the smaller."""
     if len(a) == 1:  # A NaN takes both places, but every mean is NaN then anyway.
         return [(lax.max(a[0], b[0]),), (lax.min(a[0], b[0]),)]
-    is_first = (a[0] > b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
+    is_first = ranks_before(a, b)
     return [
         (lax.max(a[0], b[0]), lax.select(is_first, a[1], b[1])),
         (lax.min(a[0], b[0]), lax.select(is_first, b[1], a[1])),
