@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from apitensor._arithmetic import Index, ceil_div, div_rem, round_up
-from apitensor.pallas.gpu.mainloop import Consumer, Operand, piece_depth
+from apitensor.pallas.gpu.mainloop import Consumer, Left, piece_depth
 from apitensor.pallas.gpu.matmul import matmul
 from apitensor.pallas.gpu.pipeline import FEWEST_STAGES_TO_OVERLAP, Pipeline
 from apitensor.pallas.gpu.ptx.buffer import Buffer
@@ -66,11 +66,11 @@ class ChainedMainloop:
     def run_on_pair(
         self,
         pair: PairTile,
-        left: Callable[[PairTile], Operand],
+        left: Left,
         y: Buffer,
         precision: Any,
         consume: Consumer,
-        carry: Any = None,
+        carry: Any,
         weights: Callable[[int], Tile] | None = None,
     ) -> tuple[Any, Index]:
         """Run the loop on ``left(pair)``, which is first multiplied by ``weights(piece)`` if there are any.

@@ -46,9 +46,8 @@ class Epilogue:
 
     def open(self, out: Buffer, start_of: Callable[[jax.Array], jax.Array], rows: Index, columns: Index) -> "RowWriter":
         """A writer for ``rows`` × ``columns`` of a flat array, where row r begins at ``start_of(r)``."""
-        return RowWriter(
-            self.memory, out, lambda row: (start_of(row),), rows, columns, is_aligned=out.max_length() == 1
-        )
+        is_aligned = out.max_length() == 1  # Single elements always are.
+        return RowWriter(self.memory, out, lambda row: (start_of(row),), rows, columns, is_aligned=is_aligned)
 
     def store_rows(self, out: Buffer, rows: Rows, count: Index, piece: Index, fragment: jax.Array) -> None:
         """Store a fragment's first ``count`` rows to ``rows`` of a matrix, as their ``piece``-th piece."""
@@ -114,9 +113,8 @@ class RowWriter:
 
     def _write_strip(self, first: Index, part: jax.Array) -> None:
         length, vectors, elements, remaining = self._length, self._vectors, self._elements, self._columns - first
-        self._memory.store(
-            extend_columns(self._first_columns, part.shape[1], 1), value=part, length=2 if self._is_aligned else 1
-        )
+        positions = extend_columns(self._first_columns, part.shape[1], 1)
+        self._memory.store(positions, value=part, length=2 if self._is_aligned else 1)
         sync_warp()
         if elements is not None:
             warp, lane = div_rem(thread_index(), WARP)

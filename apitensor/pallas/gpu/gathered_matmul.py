@@ -70,9 +70,8 @@ class GatheredMatmul:
     @property
     def _length(self) -> int:
         """The length of the vectors that are loaded, in elements of the source."""
-        longest = min(
-            VECTOR_BYTES // self.source.dtype.itemsize, _DEEPEST_PIECE // (_LANES_PER_ROW * self._codes_per_word)
-        )
+        in_a_piece = _DEEPEST_PIECE // (_LANES_PER_ROW * self._codes_per_word)
+        longest = min(VECTOR_BYTES // self.source.dtype.itemsize, in_a_piece)
         return math.gcd(longest, self.source.shape[1])
 
     @property
@@ -102,10 +101,8 @@ class GatheredMatmul:
         # The step is a power of two, so 16-bit floats stay exact unless they are much smaller than the largest.
         exponent = jnp.maximum(jnp.frexp(largest)[1], _LEAST_EXPONENT)
         steps = lax.bitcast_convert_type((exponent + (127 - _MAGNITUDE_BITS)) << 23, jnp.float32)
-        whole = jnp.pad(
-            jnp.round(right / steps[:, None]).astype(jnp.int32),
-            ((0, 0), (0, self.pieces * self.depth - right.shape[1])),
-        )
+        whole = jnp.round(right / steps[:, None]).astype(jnp.int32)
+        whole = jnp.pad(whole, ((0, 0), (0, self.pieces * self.depth - right.shape[1])))
         # The features are (vector, lane, word, byte, code in the byte). Put them in the order that `_as_bytes` leaves.
         whole = whole.reshape(count, -1, _LANES_PER_ROW, self._length, 4, 8 // bits).transpose(0, 1, 3, 5, 2, 4)
         planes = jnp.stack([(whole + 128) >> 8, whole], axis=1).astype(jnp.int8).reshape(2 * count, -1, 2)

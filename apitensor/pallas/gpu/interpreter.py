@@ -113,9 +113,8 @@ def interpret(
                 ref[:-2] = _poison(x)
             block(number, marks, arrays, scratch)
 
-    start = jax.tree.map(
-        _stored, ([*operands, *(_poison(x) if isinstance(x, Shape) else x for x in results)], [*map(_poison, shared)])
-    )
+    outputs = [_poison(x) if isinstance(x, Shape) else x for x in results]
+    start = jax.tree.map(_stored, ([*operands, *outputs], [*map(_poison, shared)]))
     marks, arrays, scratch = pl.run_state(run)((jnp.zeros(1, bool), *start))
     has_strayed = functools.reduce(jnp.logical_or, (x[-1] != 0 for x in (marks, *arrays[len(operands) :], *scratch)))
     complain = functools.partial(jax.pure_callback, functools.partial(_complain, name), Shape((), jnp.bool_))

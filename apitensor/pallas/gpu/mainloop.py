@@ -29,6 +29,7 @@ DEEPEST_PIECE_BYTES = 256  # of the summed axis in one step of a pipeline
 
 # Consecutive rows of an array: the array, the first row and the number of rows.
 Operand = tuple[Buffer, Index, Index]
+Left = Callable[[PairTile], Operand]  # the left side of each tile's matmul
 Consumer = Callable[[jax.Array, jax.Array, Any], Any]  # (where the tile is, its accumulator, carry) -> carry
 
 
@@ -60,9 +61,8 @@ class Mainloop:
         pieces = max(1, ceil_div(right.shape[1], width))
         for is_resident, count in itertools.product((True, False), range(stages, 1, -1)):
             by_tma = is_compute_bound and not is_resident
-            stationary = Tiles.of(
-                left, stages=pieces if is_resident else count, rows=rows, width=width, may_overrun=by_tma
-            )
+            own_stages = pieces if is_resident else count
+            stationary = Tiles.of(left, stages=own_stages, rows=rows, width=width, may_overrun=by_tma)
             streamed = Tiles.of(right, stages=count, rows=columns, width=width, may_overrun=True)
             yield cls(stationary, streamed, pieces, is_resident, is_compute_bound)
 
@@ -94,13 +94,8 @@ class Mainloop:
             repeat(self.pieces, lambda piece: fetch_stationary(piece, piece))
 
         buffers = [self.streamed] if is_resident else [self.streamed, self.stationary]
-        pipeline = Pipeline(
-            tiles * self.pieces,
-            fetch,
-            buffers,
-            fetch_all_stationary if is_resident else None,
-            overlapped=self.is_compute_bound,
-        )
+        prologue = fetch_all_stationary if is_resident else None
+        pipeline = Pipeline(tiles * self.pieces, fetch, buffers, prologue, overlapped=self.is_compute_bound)
 
         def add_tile(tile: jax.Array, carry: Any) -> Any:
             def add_piece(piece: Any, acc: jax.Array | None) -> jax.Array:
@@ -114,14 +109,7 @@ class Mainloop:
 
         return lax.fori_loop(0, tiles, add_tile, carry)
 
-    def run_on_rows(
-        self,
-        left: Operand,
-        right: Operand,
-        precision: Any,
-        consume: Consumer,
-        carry: Any = None,
-    ) -> Any:
+    def run_on_rows(self, left: Operand, right: Operand, precision: Any, consume: Consumer, carry: Any) -> Any:
         """``carry = consume(first column, scores, carry)`` for each tile of ``left @ right.T``, from left to right.
 
         Scores past the last row of either operand hold anything.
@@ -131,24 +119,14 @@ class Mainloop:
             ceil_div(count, columns),
             (self.stationary.rows, columns),
             lambda stage, piece: self.stationary.fetch(stage, *left, piece),
-            lambda stage, tile, piece: self.streamed.fetch(
-                stage, source, start + tile * columns, count - tile * columns, piece
-            ),
+            lambda stage, i, piece: self.streamed.fetch(stage, source, start + i * columns, count - i * columns, piece),
             lambda stationary, streamed: (stationary, streamed.T),
             precision,
             lambda tile, scores, carry: consume(tile * columns, scores, carry),
             carry,
         )
 
-    def run_on_pair(
-        self,
-        pair: PairTile,
-        left: Callable[[PairTile], Operand],
-        y: Buffer,
-        precision: Any,
-        consume: Consumer,
-        carry: Any = None,
-    ) -> tuple[Any, int]:
+    def run_on_pair(self, pair: PairTile, left: Left, y: Buffer, precision: Any, consume: Consumer, carry: Any) -> Any:
         """Like `ChainedMainloop.run_on_pair`, but the pipeline drains after each tile."""
         sides = left(pair), (y, pair.y_start + pair.span_start, pair.span_length)
         return self.run_on_rows(*sides, precision, consume, carry), 0

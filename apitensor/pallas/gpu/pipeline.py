@@ -91,9 +91,7 @@ class Pipeline:
             if not self._uses_cp_async:
                 sync_threads()
             first = step + (self._stages - 1)
-            if not isinstance(
-                self._next_steps, int
-            ):  # The pipeline before fetched only as far as this one's last step.
+            if not isinstance(self._next_steps, int):  # The pipeline before fetched no further than this one's end.
                 first = jnp.where(step > 0, first, jnp.minimum(first, self._steps))
             self._fetch_from(first, step + self._stages, self._steps + self._next_steps)
 

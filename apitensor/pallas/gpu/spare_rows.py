@@ -39,11 +39,8 @@ def fill_spare(out: Buffer, first_row: jax.Array, valid: jax.Array, block: jax.A
         # Threads take the elements before the first whole vector, and those after the last.
         is_head = thread_index() < length
         at = where(is_head, first_row, end - length) + thread_index()
-        out.store(
-            at,
-            value=value,
-            mask=(at >= first_row) & (at < where(is_head, jnp.minimum(start, end), len(out))) & (block == 0),
-        )
+        is_spare = (at >= first_row) & (at < where(is_head, jnp.minimum(start, end), len(out)))
+        out.store(at, value=value, mask=is_spare & (block == 0))
 
         @pl.loop(0, turns(jnp.maximum(end - start, 0), THREADS * length))
         def _(step: jax.Array) -> None:

@@ -203,9 +203,8 @@ def _sum_groups(schedule: Schedule, offsets: Sequence[jax.Array]) -> jax.Array:
     size = schedule.groups[0]
 
     def kernel(block: jax.Array, offsets: Sequence[Buffer], sums: Buffer, scratch: Buffer) -> None:
-        own = schedule.sum_pairs(
-            offsets, block * size + thread_index(), (block + 1) * size, ceil_div(size, THREADS), THREADS
-        )
+        first, end = block * size + thread_index(), (block + 1) * size
+        own = schedule.sum_pairs(offsets, first, end, ceil_div(size, THREADS), THREADS)
         for row, (_, total) in enumerate(block_scan(own, scratch)):
             sums.store(row, block, value=lax.bitcast_convert_type(total, jnp.int32), mask=thread_index() == 0)
 
@@ -221,9 +220,8 @@ def _prepass(schedule: Schedule, offsets: Sequence[Buffer], sums: Buffer | None,
     else:
         own = [lax.bitcast_convert_type(sums.load(row, thread_index()), dtype) for row, dtype in enumerate(_SUMS)]
     before, (cost, entries, float_entries) = zip(*block_scan(own, scratch), strict=True)
-    valid = (
-        (x_start == 0) & (y_start == 0) & (x_rows <= schedule.shape.x_capacity) & (y_rows <= schedule.shape.y_capacity)
-    )
+    shape = schedule.shape
+    valid = (x_start == 0) & (y_start == 0) & (x_rows <= shape.x_capacity) & (y_rows <= shape.y_capacity)
     valid &= schedule.shape.has_room(entries, float_entries)
     totals = {"cost": cost, "entries": entries, "rows": schedule.extent("rows", x_rows, y_rows), "y_rows": y_rows}
     return valid, {name: where(valid, total, 0) for name, total in totals.items()}, own, before
@@ -263,15 +261,7 @@ class _Cursor(NamedTuple):
         return [end - start for start, end in zip(self.starts, self.ends, strict=True)]
 
 
-def _walk(
-    schedule: Schedule,
-    offsets: Sequence[Buffer],
-    start: Any,
-    begin: Any,
-    end: Any,
-    turn: Index,
-    work: Callable[[PairTile], Any],
-) -> None:
+def _walk(schedule: Schedule, offsets: Any, start: Any, begin: Any, end: Any, turn: Index, work: Callable) -> None:
     """Call ``work`` on every tile that is this block's ``turn``, among those whose cost starts in [begin, end)."""
 
     def bounds(pair: jax.Array) -> list[jax.Array]:
@@ -297,9 +287,8 @@ def _walk(
         tile, span = div_rem(at.tile, 1 if at.spans is None else jnp.maximum(at.spans, 1))
         length = where(at.tile < at.last, jnp.minimum(y_length - span * columns, columns), -1)
         place = at.number, x_start, x_length, y_start, y_length, at.entry_start
-        return at._replace(tile=at.tile + schedule.blocks_per_share), PairTile(
-            *place, tile * schedule.tile, span * columns, length
-        )
+        after = at._replace(tile=at.tile + schedule.blocks_per_share)
+        return after, PairTile(*place, tile * schedule.tile, span * columns, length)
 
     def visit(state: tuple[_Cursor, PairTile]) -> tuple[_Cursor, PairTile]:
         (cursor, following), pair = settle(state[0]), state[1]

@@ -83,6 +83,5 @@ class UnalignedTiles:
         row, column = (row_iota((shape[0], MMA_N)), column_iota((shape[0], MMA_N)))[:: -1 if transposed else 1]
         # The shifts repeat every 8 rows, so the positions of the fragment's first 8 columns give all the others.
         first = self._row_start(stage, row) + (matrix.start_of(row) & (source.max_length() - 1)) + column
-        return self.memory.load(
-            extend_columns(first, shape[1], pitch_of(self.columns, source.dtype) if transposed else 1)
-        )
+        stride = pitch_of(self.columns, source.dtype) if transposed else 1
+        return self.memory.load(extend_columns(first, shape[1], stride))

@@ -208,9 +208,7 @@ class _Block:
         def add_tile(tile: Any, sums: list[Any]) -> list[Any]:
             # Blocks take turns, so that those that run together read neighbouring memory.
             place = self._place((tile * row_blocks + self.position[-2]) * tiling.height, tiling.height)
-            loading = [
-                load or self._start_load(access, place) for load, access in zip(loaded_once, self.sources, strict=True)
-            ]
+            loading = [load or self._start_load(x, place) for load, x in zip(loaded_once, self.sources, strict=True)]
             loaded = (finish_load() for finish_load in loading)
             values = evaluate(function, *(broadcast(x, tiling.length, tiling.steps) if x.ndim else x for x in loaded))
             return [finish(*x, place) for x in zip(self.targets, values, sums, strict=True)]
@@ -231,6 +229,5 @@ class _Block:
         for access, total in zip(self.targets, sums, strict=True):
             if total is not None:
                 partial_row = one_row._replace(row=one_row.row + self.position[-2], row_exists=one_row.row == 0)
-                self._store(
-                    access, partial_row, block_reduce(lax.add, total, tiling.across, rows, scratch[total.dtype.name])
-                )
+                total = block_reduce(lax.add, total, tiling.across, rows, scratch[total.dtype.name])
+                self._store(access, partial_row, total)

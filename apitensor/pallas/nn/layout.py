@@ -84,9 +84,8 @@ def lay_out(fusion: Fusion, function: ScalarFunction) -> tuple[Layout, Tiling]:
     can_fold = all(port.parts == 1 for port in ports)
     sums_rows = not all(pattern[-2] for pattern in layout.patterns[len(fusion.operands) :])
     is_aligned = can_fold or layout.shape[-1] * itemsize % VECTOR_BYTES == 0
-    tuning = _tuning(
-        function, sum(port.parts for port in streams), itemsize, sums_rows=sums_rows, is_aligned=is_aligned
-    )
+    arrays = sum(port.parts for port in streams)
+    tuning = _tuning(function, arrays, itemsize, sums_rows=sums_rows, is_aligned=is_aligned)
     length = min(tuning.length, VECTOR_BYTES // itemsize)
     if length * min(port.dtype.itemsize for port in ports) < SHORTEST_BYTES:
         length = 1

@@ -37,6 +37,5 @@ def partial_sums(terms: Callable[[jax.Array], Sequence[jax.Array]], leaves: Sequ
 
     tensors = TensorList([x.reshape(-1) for x in leaves], _TILE)
     rows = len(jax.eval_shape(terms, Shape((), jnp.float32)))
-    return launch_multi_tensor(
-        "norm", kernel, [tensors], [Shape((rows, tensors.first_blocks()[-1] * WARPS), jnp.float32)]
-    )[0]
+    sums = Shape((rows, tensors.first_blocks()[-1] * WARPS), jnp.float32)
+    return launch_multi_tensor("norm", kernel, [tensors], [sums])[0]

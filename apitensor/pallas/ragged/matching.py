@@ -14,7 +14,7 @@ from apitensor._arithmetic import Index, div_rem
 from apitensor._descriptions.pairs import PairShape
 from apitensor._formula.scalar_function import ScalarFunction
 from apitensor.pallas.gpu.chained_mainloop import ChainedMainloop
-from apitensor.pallas.gpu.mainloop import WIDEST_PIECE, Mainloop, Operand
+from apitensor.pallas.gpu.mainloop import WIDEST_PIECE, Left, Mainloop
 from apitensor.pallas.gpu.ptx.buffer import Buffer
 from apitensor.pallas.gpu.ptx.elementwise import convert, evaluate
 from apitensor.pallas.gpu.ptx.tiles import Rows
@@ -60,6 +60,6 @@ def mainloop_options(projection: Any, y: Any, tiling: Tiling) -> Iterator[Mainlo
     return Mainloop.options(projection, y, rows=tiling.rows, columns=tiling.columns, stages=tiling.stages)
 
 
-def projected_rows(projection: Buffer, channels: int) -> Callable[[PairTile], Operand]:
+def projected_rows(projection: Buffer, channels: int) -> Left:
     """For each tile, the rows of its pair's projection from the tile's first on, in the order of storage."""
     return lambda pair: (projection, pair.x_start * channels + pair.first, pair.x_length * channels - pair.first)

@@ -110,9 +110,8 @@ class _Tiling:
         self.period = next((period for period in periods if _FEWEST_IN_A_ROW * period <= columns), length)
         self.length, self.head = length, known_shift(destination, None, self.period)
         self.shifts = {x: known_shift(x, destination, length) for x in moving}
-        self.vectors_per_row = (
-            round_up(columns + (self.period - 1 if self.head is None else self.head), self.period) // length
-        )
+        longest_head = self.period - 1 if self.head is None else self.head
+        self.vectors_per_row = round_up(columns + longest_head, self.period) // length
         self.steps = _STEPS["by element" if length == 1 else "reading" if moving else "filling"]
         self.steps = min(self.steps, ceil_div(self.rows * self.vectors_per_row, THREADS))
         self.blocks = ceil_div(self.rows * self.vectors_per_row, self.steps * THREADS)
@@ -148,9 +147,8 @@ class _Vectors:
         block: jax.Array,
     ) -> None:
         self._tiling, self._starts, self._dtype, self._columns = tiling, starts, block.dtype, layout.shape[-1]
-        row, place = tiling.locate(
-            block * (tiling.steps * THREADS) + strided_iota(tiling.steps * THREADS).astype(block.dtype)
-        )
+        vectors = tiling.steps * THREADS
+        row, place = tiling.locate(block * vectors + strided_iota(vectors).astype(block.dtype))
         self._coordinates = unravel(row, layout.shape[:-1])
         head = self._row_start(layout.addresses[-1]) & (tiling.period - 1) if tiling.head is None else tiling.head
         self._column = place * tiling.length - head

@@ -116,9 +116,8 @@ def addresses_of(
         kind = element_type(result.dtype)
         return [_as_array([llvm.ptrtoint(kind, mgpu.utils.memref_ptr(ref))], result) for ref in refs]
 
-    kinds = [
-        plgpu.RefType(transforms, **({"write": x} if _compat.INLINE_CODE_DECLARES_WRITES else {})) for x in written
-    ]
+    declares = _compat.INLINE_CODE_DECLARES_WRITES
+    kinds = [plgpu.RefType(transforms, **({"write": x} if declares else {})) for x in written]
     result_type = plgpu.ShapeDtypeStruct((), result.dtype, layout=layout_of(()))
     return plgpu.inline_mgpu(arg_types=kinds, return_type=[result_type] * len(refs))(addresses)(*refs)
 
@@ -148,10 +147,8 @@ def _to_words(registers: Sequence[Any], x: Any, bits: int) -> list[Any]:
 
 
 def _from_words(words: Sequence[Any], x: Shape, bits: int) -> list[Any]:
-    words, element = (
-        [arith.trunci(integer_type(8), word) for word in words] if bits == 8 else words,
-        element_type(x.dtype),
-    )
+    words = [arith.trunci(integer_type(8), word) for word in words] if bits == 8 else words
+    element = element_type(x.dtype)
     if not x.shape:
         return [word if word.type == element else arith.bitcast(element, word) for word in words]
     kind = ir.VectorType.get([_register_length(x.shape)], element)

@@ -87,9 +87,8 @@ class Buffer(abc.ABC):
         `commit_copies` and `wait_for_copies`.
         """
         if length * self.dtype.itemsize < 4:  # cp.async moves at least 4 bytes.
-            self.store(
-                at, value=source.load(*index, mask=all_of(count > 0, mask), length=length), mask=mask, length=length
-            )
+            value = source.load(*index, mask=all_of(count > 0, mask), length=length)
+            self.store(at, value=value, mask=mask, length=length)
         else:
             self._copy(at, mask, source, index, count, length)
 

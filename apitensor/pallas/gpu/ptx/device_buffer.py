@@ -45,17 +45,14 @@ class DeviceBuffer(Buffer):
 
     def load_into(self, values: jax.Array, at: jax.Array, part: tuple[Index, Index]) -> jax.Array:
         def text(words: list[str], old: list[str], address: list[str], low: list[str], high: list[str]) -> str:
-            start = (
-                _moves(words, old, length * self.dtype.itemsize)
-                + f".reg .pred on; setp.ge.s32 on, {low[0]}, {high[0]};"
-            )
+            start = _moves(words, old, length * self.dtype.itemsize)
+            start += f".reg .pred on; setp.ge.s32 on, {low[0]}, {high[0]};"
             return start + self._element_accesses("ld", words, address[0], length, low[0], high[0])
 
         values, length = convert(values, self._stored_dtype), values.shape[2]
         operands = [values, self.address(at), *_bounds(part, None)]
-        return convert(
-            inline_ptx(text, operands, [Shape(values.shape, values.dtype)], times=len(values))[0], self.dtype
-        )
+        (values,) = inline_ptx(text, operands, [Shape(values.shape, values.dtype)], times=len(values))
+        return convert(values, self.dtype)
 
     def _store(self, index: Sequence[Index], mask: Any, part: Part, value: jax.Array, length: int) -> None:
         def masked(words: list[str], address: list[str], mask: Sequence[str] = ()) -> str:
@@ -81,9 +78,8 @@ class DeviceBuffer(Buffer):
         inline_ptx(text, operands, times=len(at))
 
     def prefetch(self, *index: Index, mask: jax.Array) -> None:
-        inline_ptx(
-            lambda at, on: f"@{on[0]} prefetch.global.L2 [{at[0]}];", [self.address(*index), mask], times=len(mask)
-        )
+        operands = [self.address(*index), mask]
+        inline_ptx(lambda at, on: f"@{on[0]} prefetch.global.L2 [{at[0]}];", operands, times=len(mask))
 
     @property
     def _stored_dtype(self) -> jnp.dtype:
@@ -96,13 +92,9 @@ class DeviceBuffer(Buffer):
     def _vector_access(self, opcode: str, words: Sequence[str], address: str, length: int, mask: Sequence[str]) -> str:
         size = length * self.dtype.itemsize // len(words)
         vectors = enumerate(batched(words, VECTOR_BYTES // size))  # A long vector takes several instructions.
-        return " ".join(
-            _guard(mask) + self._access(opcode, batch, size, address, VECTOR_BYTES * i) for i, batch in vectors
-        )
+        return " ".join(_guard(mask) + self._access(opcode, x, size, address, VECTOR_BYTES * i) for i, x in vectors)
 
-    def _element_accesses(
-        self, opcode: str, words: Sequence[str], address: str, length: int, low: str, high: str
-    ) -> str:
+    def _element_accesses(self, opcode: str, words: list[str], address: str, length: int, low: str, high: str) -> str:
         """PTX that moves the elements from ``low`` to ``high`` singly, unless the predicate ``on`` is set."""
         size, word_size = self.dtype.itemsize, length * self.dtype.itemsize // len(words)
         lines = [".reg .b32 one; @on bra done;"]

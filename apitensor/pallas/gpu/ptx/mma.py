@@ -113,15 +113,10 @@ def wgmma(left: Any, right: Tile, acc: jax.Array | None, overlap: Callable[[], N
 def mma(left: Any, right: Tile, acc: jax.Array | None) -> jax.Array:
     """``acc + left @ right``. Each warp multiplies its own 16 of every 64 rows, so the result has wgmma's layout."""
     (rows, depth), columns, kind = left.shape, right.shape[1], _TYPES[right.dtype.name]
-    step, vector, in_smem = (
-        _STEP_BYTES // right.dtype.itemsize,
-        VECTOR_BYTES // right.dtype.itemsize,
-        isinstance(left, Tile),
-    )
+    step, vector = _STEP_BYTES // right.dtype.itemsize, VECTOR_BYTES // right.dtype.itemsize
+    in_smem, acc_type = isinstance(left, Tile), _acc_type(kind)
     tops, by_element = range(0, rows, FRAGMENT_ROWS), kind == "tf32" and not right.is_transposed
-    instruction = (
-        f"mma.sync.aligned.m16n8k{step << (kind == 's8')}.row.col.{_acc_type(kind)}.{kind}.{kind}.{_acc_type(kind)}"
-    )
+    instruction = f"mma.sync.aligned.m16n8k{step << (kind == 's8')}.row.col.{acc_type}.{kind}.{kind}.{acc_type}"
 
     def at(tile: Tile, start: Sequence[str], row: int, column: int) -> tuple[str, str]:
         whole, within = divmod(_offset(tile, row, column), SWIZZLE_BYTES)
@@ -133,9 +128,8 @@ def mma(left: Any, right: Tile, acc: jax.Array | None) -> jax.Array:
     def load_right(even: Sequence[str], odd: Sequence[str], k: int, first: int) -> Iterator[str]:
         """Load 16 columns of ``right`` into the registers b0 to b3."""
         if not by_element:
-            yield load_matrices(
-                ["b0", "b1", "b2", "b3"], *at(right, even, k, first), ".trans" * (not right.is_transposed)
-            )
+            option = "" if right.is_transposed else ".trans"
+            yield load_matrices(["b0", "b1", "b2", "b3"], *at(right, even, k, first), option)
         for i in range(4 * by_element):
             yield "{} ld.shared.b32 b{i}, {};".format(*at(right, odd if i % 2 else even, k, first + i // 2 * 8), i=i)
 

@@ -94,9 +94,8 @@ def _find(block: jax.Array, tensors: TensorList, buffers: Sequence[Sequence[Any]
     outputs = 3 + len(buffers)
     with jax.enable_x64(True):
         shapes = [Shape((), jnp.int32 if i < 3 else jnp.int64) for i in range(outputs)]
-        first, last, last_count, *starts = inline_ptx(
-            text, [block, *(x.start for x in itertools.chain(*buffers))], shapes
-        )
+        addresses = [x.start for x in itertools.chain(*buffers)]
+        first, last, last_count, *starts = inline_ptx(text, [block, *addresses], shapes)
     return block - first, lax.select(block == last, last_count, np.int32(tensors.length)), starts
 
 
@@ -121,9 +120,8 @@ def _in_interpreter(name: str, kernel: Any, operands: Sequence[Any], results: Se
     arguments, firsts = [*operands, *results], operands[0].first_blocks()
 
     def counts(tensors: TensorList) -> np.ndarray:
-        return np.concatenate(
-            [np.minimum(np.arange(x.size, 0, -tensors.length), tensors.length) for x in tensors.shapes]
-        )
+        length = tensors.length
+        return np.concatenate([np.minimum(np.arange(x.size, 0, -length), length) for x in tensors.shapes])
 
     def joined(argument: Any) -> Any:
         if not isinstance(argument, TensorList):
@@ -141,17 +139,11 @@ def _in_interpreter(name: str, kernel: Any, operands: Sequence[Any], results: Se
         return _InterpretedTile((argument.length,), whole.dtype, alignment, whole.ref, member, whole.marks, count)
 
     def body(block: jax.Array, *buffers: Any) -> None:
-        tiles = [
-            tile(block, argument, x) if isinstance(argument, TensorList) else x
-            for argument, x in zip(arguments, buffers, strict=True)
-        ]
+        tiles = [tile(block, a, x) if isinstance(a, TensorList) else x for a, x in zip(arguments, buffers, strict=True)]
         kernel(block, tiles[0].count, *tiles)
 
     def taken_apart(argument: TensorList, whole: jax.Array) -> list[jax.Array]:
         return [whole[first * argument.length :][: x.size] for first, x in zip(firsts, argument.shapes, strict=False)]
 
     outputs = launch(name, body, [*map(joined, operands)], [*map(joined, results)], blocks=firsts[-1])
-    return [
-        taken_apart(argument, x) if isinstance(argument, TensorList) else x
-        for argument, x in zip(results, outputs, strict=True)
-    ]
+    return [taken_apart(a, x) if isinstance(a, TensorList) else x for a, x in zip(results, outputs, strict=True)]

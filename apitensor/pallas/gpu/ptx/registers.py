@@ -190,9 +190,8 @@ def _holdings(shape: tuple[int, ...]) -> np.ndarray:
 
 def repeat_elements(values: jax.Array, times: int) -> jax.Array:
     """Repeat each element of a strided array within its vector, which becomes ``times`` as long."""
-    return permute_registers(
-        values, (*values.shape[:2], values.shape[2] * times), np.arange(per_thread(values.shape)).repeat(times)
-    )
+    order = np.arange(per_thread(values.shape)).repeat(times)
+    return permute_registers(values, (*values.shape[:2], values.shape[2] * times), order)
 
 
 def permute_registers(values: jax.Array, shape: tuple[int, ...], order: Any) -> jax.Array:

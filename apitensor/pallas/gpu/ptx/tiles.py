@@ -86,14 +86,7 @@ class Tiles:
         return ((stage * self.strips + strip) * self.rows + row) * self.strip + swizzled
 
     def fetch(
-        self,
-        stage: Index,
-        source: Buffer,
-        rows: Rows,
-        count: Index,
-        piece: Index = 0,
-        *,
-        piece_width: int | None = None,
+        self, stage: Index, source: Buffer, rows: Rows, count: Index, piece: Index = 0, piece_width: int | None = None
     ) -> None:
         """Start to copy ``count`` rows of ``source`` into a stage, and zeros where there is no such row or column.
 

@@ -12,7 +12,7 @@
 computes it, which pays once a typical x fills half a tile. Each of its blocks keeps one channel of w in shared memory.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -25,7 +25,7 @@ from apitensor._descriptions.pairs import PairShape
 from apitensor._formula.scalar_function import ScalarFunction
 from apitensor.pallas.gpu.chained_mainloop import ChainedMainloop
 from apitensor.pallas.gpu.epilogue import Epilogue
-from apitensor.pallas.gpu.mainloop import WIDEST_PIECE, Mainloop, Operand, piece_width
+from apitensor.pallas.gpu.mainloop import WIDEST_PIECE, Consumer, Operand, piece_width
 from apitensor.pallas.gpu.matmul import uses_wgmma
 from apitensor.pallas.gpu.ptx.buffer import Buffer
 from apitensor.pallas.gpu.ptx.launch import first_that_fits
@@ -49,19 +49,11 @@ def projects_well(x: jax.Array, w: jax.Array, shape: PairShape, pairs: int, prec
     return w.dtype == x.dtype and w.size > 0 and max(w.shape[::2]) <= WIDEST_PIECE and has_long_x(shape, pairs)
 
 
-def _storing(
-    pair: PairTile,
-    matrix_row: Callable[[jax.Array], jax.Array],
-    count: Index,
-    activate: Any,
-    out: Buffer,
-    epilogue: Epilogue,
-) -> Callable[..., None]:
-    """The mainloop's epilogue, for ``count`` rows. ``matrix_row`` maps a row of the tile's extent to the matrix's."""
+def _storing(pair: PairTile, matrix_row: Any, count: Index, activate: Any, out: Buffer, epilogue: Epilogue) -> Consumer:
+    """The epilogue for a tile of ``count`` rows. ``matrix_row`` gives each one's row in the pair's matrix."""
     first = pair.entry_start + pair.span_start
-    writer = epilogue.open(
-        out, lambda row: first + matrix_row(pair.first + row) * pair.y_length, count, pair.span_length
-    )
+    columns = pair.span_length
+    writer = epilogue.open(out, lambda row: first + matrix_row(pair.first + row) * pair.y_length, count, columns)
     return lambda column, scores, _: writer.write(column, activate(scores))
 
 
@@ -79,28 +71,21 @@ def match_projected(
     """The matrices from a projection that is already in memory."""
     tiling = _PROJECTED[y.dtype.itemsize]
 
-    def match_rows(
-        pair: PairTile,
-        _: jax.Array,
-        projection: Buffer,
-        y: Buffer,
-        captured: Sequence[Buffer],
-        out: Buffer,
-        mainloop: Mainloop | ChainedMainloop,
-        epilogue: Epilogue,
-    ) -> Index:
+    def match_rows(pair: PairTile, _: jax.Array, inputs: Any, out: Buffer, mainloop: Any, epilogue: Epilogue) -> Index:
+        projection, y, captured = inputs
+
         def matrix_row(row: jax.Array) -> jax.Array:
             token, channel = div_rem(row, shape.channels)
             return channel * pair.x_length + token
 
         left = projected_rows(projection, shape.channels)
         store = _storing(pair, matrix_row, left(pair)[2], activator(activation, captured), out, epilogue)
-        return mainloop.run_on_pair(pair, left, y, precision, store)[1]
+        return mainloop.run_on_pair(pair, left, y, precision, store, None)[1]
 
     return launch_persistent(
         "match_matrix",
         match_rows,
-        (projection, y, as_operands(captured)),
+        [(projection, y, as_operands(captured))],
         result,
         (x_offsets, y_offsets),
         Schedule(shape, len(x_offsets) - 1, tiling, "rows"),

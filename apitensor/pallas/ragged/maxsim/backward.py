@@ -122,6 +122,5 @@ def document_gradient(
         for stages in range(_STAGES, 1, -1)
     )
     operands = ((winners, weights.astype(jnp.float32)), tokens, count[None], offsets)
-    return launch(
-        "maxsim_gradient", kernel, operands, result, blocks=ceil_div(len(result), height) * pieces, scratch=[scratch]
-    )
+    blocks = ceil_div(len(result), height) * pieces
+    return launch("maxsim_gradient", kernel, operands, result, blocks=blocks, scratch=[scratch])

@@ -182,15 +182,8 @@ def sum_by_query(maxima: jax.Array, search: Search, statuses: jax.Array | None) 
     """
     queries, count, shape = search.query_count, search.documents_per_query, (FRAGMENT_ROWS, MMA_N)
 
-    def kernel(
-        block: jax.Array,
-        maxima: Buffer,
-        query_offsets: Buffer,
-        offsets: Buffer,
-        candidates: Any,
-        statuses: Any,
-        scores: Buffer,
-    ) -> None:
+    def kernel(block: jax.Array, maxima: Buffer, sides: Any, candidates: Any, statuses: Any, scores: Buffer) -> None:
+        query_offsets, offsets = sides
         run, query = div_rem(block, queries)
         start, end = (jnp.clip(query_offsets.load(query + i), 0, maxima.shape[1]) for i in (0, 1))
         places = run * FRAGMENT_ROWS + row_iota(shape)
@@ -213,6 +206,6 @@ def sum_by_query(maxima: jax.Array, search: Search, statuses: jax.Array | None) 
             total = jnp.where(worst_status(statuses) == GOOD, total, jnp.nan)
         scores.store(query, places, value=total, mask=writes)
 
-    operands = (maxima, search.query_offsets, search.document_offsets, search.candidates, statuses)
+    operands = (maxima, (search.query_offsets, search.document_offsets), search.candidates, statuses)
     result, blocks = Shape((queries, count), jnp.float32), queries * ceil_div(count, FRAGMENT_ROWS)
     return launch("maxsim_sum", kernel, operands, result, blocks=blocks)

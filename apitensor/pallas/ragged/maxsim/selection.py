@@ -73,7 +73,6 @@ def select(keys: jax.Array, ids: jax.Array, next_id: jax.Array, k: int) -> list[
             out.store(row, part * k + place, value=values, mask=chosen)
 
     results = (Shape((rows, parts * k), jnp.int32),) * 2
-    keys, ids = launch(
-        "select", kernel, (keys, ids, next_id[None]), results, blocks=rows * parts, scratch=[SCAN_SCRATCH]
-    )
+    operands = keys, ids, next_id[None]
+    keys, ids = launch("select", kernel, operands, results, blocks=rows * parts, scratch=[SCAN_SCRATCH])
     return [keys, ids] if parts == 1 else select(keys, ids, next_id, k)

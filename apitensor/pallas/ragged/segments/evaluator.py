@@ -77,9 +77,7 @@ class Evaluator:
             wait_for_own_copies()
         return Source(values, span, True, stash)
 
-    def _walk(
-        self, team: Team, source: Source, steps: int, use: Callable[..., Any], state: Any, backwards: bool
-    ) -> Any:
+    def _walk(self, team: Team, source: Source, steps: int, use: Callable, state: Any, backwards: bool) -> Any:
         """Loop over the source with ``state = use(rows, columns, mask, values, state)``."""
         fills = [self.formula.padding] * len(source.arrays) if source.are_rows else self.formula.identities
         length = self.teams.length
@@ -147,9 +145,7 @@ class Evaluator:
     def _level(self, prepass: Prepass, sources: Sequence[jax.Array], units: int, height: int) -> list[jax.Array]:
         teams, size, chunks = self.teams, _GROUP if height else self.teams.chunk, _GROUP**height
 
-        def kernel(
-            block: jax.Array, prepass: Prepass, sources: Sequence[Buffer], outputs: Any, scratch: Scratch
-        ) -> None:
+        def kernel(block: jax.Array, prepass: Prepass, sources: Any, outputs: Any, scratch: Scratch) -> None:
             def visit(team: Team) -> None:
                 exists = team.has_columns & (team.unit < units)
                 first, last = (prepass.owners.load(team.unit * chunks + i, mask=exists) for i in (0, chunks - 1))

@@ -76,6 +76,5 @@ def move(
         teams.walk(team, segment.rows, steps, visit)
 
     rows = len(values)
-    return launch(
-        "move", kernel, (teams.prepass(offsets), (values, source_offsets, ids, id_offsets)), result, blocks=blocks
-    )
+    inputs = values, source_offsets, ids, id_offsets
+    return launch("move", kernel, (teams.prepass(offsets), inputs), result, blocks=blocks)

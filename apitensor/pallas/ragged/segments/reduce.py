@@ -46,9 +46,7 @@ def reduce(formula: SegmentFormula, values: Sequence[jax.Array], offsets: jax.Ar
     evaluator = Evaluator(formula, _plan(formula, values[0], offsets), values[0].dtype)
     teams, prepass = evaluator.teams, evaluator.teams.prepass(offsets)
 
-    def kernel(
-        block: jax.Array, prepass: Prepass, values: Sequence[Buffer], levels: Any, outputs: Any, scratch: Scratch
-    ) -> None:
+    def kernel(block: jax.Array, prepass: Prepass, values: Any, levels: Any, outputs: Any, scratch: Scratch) -> None:
         status = worst_status(prepass.statuses)
 
         def checked(is_bad: jax.Array, summary: Terms) -> list[jax.Array]:
@@ -58,16 +56,14 @@ def reduce(formula: SegmentFormula, values: Sequence[jax.Array], offsets: jax.Ar
         def visit(team: Team, segment: Segment) -> None:
             rows = evaluator.rows(team, segment.rows, values, scratch.stash)
             summary = evaluator.summarise(segment, evaluator.totals(team, segment, status, rows, levels, scratch))
-            evaluator.store(
-                outputs, team, segment.sequence, map_elements(checked, status == BAD, summary), segment.exists
-            )
+            summary = map_elements(checked, status == BAD, summary)
+            evaluator.store(outputs, team, segment.sequence, summary, segment.exists)
 
         teams.each_segment(block, prepass, status, visit)
 
     operands, blocks = (prepass, values, evaluator.levels(prepass, values)), teams.blocks(sequences=True)
-    return launch(formula.name, kernel, operands, [list(results)], blocks=blocks, scratch=[evaluator.scratch(values)])[
-        0
-    ]
+    scratch = evaluator.scratch(values)
+    return launch(formula.name, kernel, operands, [list(results)], blocks=blocks, scratch=[scratch])[0]
 
 
 def spread(formula: SegmentFormula, given: Sequence[jax.Array], offsets: jax.Array, result: Shape) -> jax.Array:

@@ -163,15 +163,9 @@ class Teams:
         pl.loop(0, turns)(lambda turn: visit(self._team(first + turn * persistent)))
 
     def each_segment(
-        self,
-        block: jax.Array,
-        prepass: Prepass,
-        status: jax.Array,
-        visit: Callable[[Team, Segment], None],
-        *,
-        with_chunks: bool = False,
+        self, block: jax.Array, prepass: Prepass, status: jax.Array, visit: Callable, *, with_chunks: bool = False
     ) -> None:
-        """Like `each_team`, with each team's `Segment`. ``with_chunks`` also visits the chunks of long sequences."""
+        """Like `each_team`, with ``visit(team, segment)``. ``with_chunks`` also visits long sequences' chunks."""
         chunks = self.chunks if with_chunks else 0
 
         def visit_segment(team: Team) -> None:

@@ -72,15 +72,13 @@ def pool_products(
 ) -> list[jax.Array]:
     """Pool the scores as they are computed, so that the matrices are never stored."""
 
-    def source(
-        pair: PairTile, add: Any, lists: Any, mainloop: Any, projection: Buffer, y: Buffer, captured: Any
-    ) -> Any:
+    def source(pair: PairTile, add: Any, lists: Any, loop: Any, projection: Buffer, y: Buffer, captured: Any) -> Any:
         activate, left = activator(activation, captured), projected_rows(projection, shape.channels)
 
         def add_activated(first: jax.Array, scores: jax.Array, lists: Any) -> Any:
             return add(first, activate(scores), lists)
 
-        return *mainloop.run_on_pair(pair, left, y, precision, add_activated, lists), left(pair)[1]
+        return *loop.run_on_pair(pair, left, y, precision, add_activated, lists), left(pair)[1]
 
     tiling = _FROM_PRODUCTS
     operands, scratch = (projection, y, as_operands(captured)), first_that_fits(mainloop_options(projection, y, tiling))

@@ -87,14 +87,12 @@ def row_gradient(
                 on = (source >= 0) & (source < capacity)
                 terms.append((where(on, weight, 0), y.load(source, column, mask=on, length=length)))
             following = load_winners(turn + 1) if ranks > at_once else state[1]
-            return sum(
-                (broadcast(a.astype(jnp.float32), length * codes_per_word) * decoded(b) for a, b in terms), start=acc
-            ), following
+            products = (broadcast(a.astype(jnp.float32), length * codes_per_word) * decoded(b) for a, b in terms)
+            return sum(products, start=acc), following
 
         turns = ceil_div(jnp.minimum(ranks_per_split, ranks - first), at_once)
-        acc = lax.fori_loop(
-            0, turns, add_ranks, (full((1, THREADS, length * codes_per_word), 0, jnp.float32), load_winners(0))
-        )[0]
+        acc = full((1, THREADS, length * codes_per_word), 0, jnp.float32)
+        acc = lax.fori_loop(0, turns, add_ranks, (acc, load_winners(0)))[0]
         sums.store(split, row, column * codes_per_word, value=acc, mask=real, length=length * codes_per_word)
 
     sums = jax.ShapeDtypeStruct((splits, count, width * codes_per_word), dtype if splits == 1 else jnp.float32)
