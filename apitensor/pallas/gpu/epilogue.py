@@ -26,7 +26,7 @@ from apitensor.pallas.gpu.ptx.registers import (
     thread_index,
     where,
 )
-from apitensor.pallas.gpu.ptx.tiles import SWIZZLE_BYTES, Rows
+from apitensor.pallas.gpu.ptx.tiles import SWIZZLE_BYTES, Rows, row_at
 from apitensor.pallas.gpu.unaligned_tiles import pitch_of
 
 _OUTSIDE = 2**31 - 2**10  # a column past the end of every row
@@ -57,7 +57,7 @@ class Epilogue:
         for top in range(0, len(fragment), FRAGMENT_ROWS):
 
             def locate(row: jax.Array, top: int = top) -> tuple[Any, ...]:
-                return rows(row + top) if callable(rows) else rows + top + row, first
+                return row_at(rows, row + top), first
 
             writer = RowWriter(self.memory, out, locate, count - top, columns, is_aligned=is_aligned)
             writer.write(0, fragment[top : top + FRAGMENT_ROWS])

@@ -37,6 +37,7 @@ from apitensor.pallas.gpu.ptx.registers import (
     repeat_elements,
     steps_and_threads,
     strided_grid,
+    thread_columns,
     where,
 )
 from apitensor.pallas.gpu.ptx.tiles import MMA_K, Tiles, repeat
@@ -48,6 +49,12 @@ _STORED_AT_ONCE = 32  # rows
 _MAGNITUDE_BITS = 14  # of a quantised element of the right side, which also has a sign
 _LEAST_EXPONENT = -100
 _DEEPEST_IN_INT32 = 1024  # With fewer features than this, the two planes' sums combine without overflow.
+
+
+def unpack_codes(words: jax.Array, bits: int) -> jax.Array:
+    """A strided array of words as one of their codes, in int32."""
+    words = repeat_elements(words, WORD_BITS // bits)
+    return code_at(words, element_iota(words.shape) & (WORD_BITS // bits - 1), bits)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,10 +143,9 @@ class GatheredMatmul:
 
     def result_columns(self, places: jax.Array) -> jax.Array:
         """The row of the right side that each of ``places`` in the vectors from `multiply` belongs to."""
-        thread = steps_and_threads(len(places))[1] & 3
-        return (
-            places * _LANES_PER_ROW + thread if self.planes > 1 else (places >> 1) * MMA_N + thread * 2 + (places & 1)
-        )
+        if self.planes == 1:
+            return thread_columns(places)
+        return places * _LANES_PER_ROW + (steps_and_threads(len(places))[1] & 3)
 
     def source_rows(self) -> jax.Array:
         """Which of its warp's rows each thread loads, one in each step."""
@@ -171,8 +177,7 @@ class GatheredMatmul:
         if self.bits and self.dtype == BYTE_PAIRS:
             loaded = as_int16(self._as_bytes(loaded, self.bits))
         elif self.bits:
-            loaded = repeat_elements(loaded, self._codes_per_word)
-            loaded = code_at(loaded, element_iota(loaded.shape) & (self._codes_per_word - 1), self.bits)
+            loaded = unpack_codes(loaded, self.bits)
         width = self.depth // self.planes
         order = np.arange(per_thread(loaded.shape)).reshape(-1, 2, width // MMA_N, 2).transpose(0, 2, 1, 3)
         return permute_registers(convert(loaded, self.dtype), (FRAGMENT_ROWS, width), order)

@@ -219,16 +219,19 @@ def as_steps(values: jax.Array) -> jax.Array:
     return permute_registers(values, (count, THREADS, 1), np.arange(count))
 
 
-def by_column(fragment: jax.Array) -> jax.Array:
-    """A fragment as a strided array, with a step for each of `thread_columns` and `thread_rows` in the vector."""
+def by_column(fragment: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A fragment as a strided array, with a step for each of a thread's columns, and the numbers of those columns.
+
+    The vectors hold the thread's rows, in the order of `thread_rows`.
+    """
     order = np.arange(per_thread(fragment.shape)).reshape(-1, fragment.shape[1] // MMA_N, 2, 2).transpose(1, 3, 0, 2)
-    return permute_registers(fragment, (fragment.shape[1] // 4, THREADS, len(fragment) // WARP), order)
+    values = permute_registers(fragment, (fragment.shape[1] // 4, THREADS, len(fragment) // WARP), order)
+    return values, thread_columns(steps_and_threads(len(values))[0])
 
 
-def thread_columns(count: int) -> jax.Array:
-    """The columns that each thread holds of a fragment that is ``count`` wide, one in each step."""
-    step, thread = steps_and_threads(count // 4)
-    return _opaque(2 * (thread & 3)) + ((step >> 1) * MMA_N + (step & 1))
+def thread_columns(numbers: jax.Array) -> jax.Array:
+    """The column of a fragment that each thread holds as its n-th, for each n in the strided array ``numbers``."""
+    return _opaque(2 * (steps_and_threads(len(numbers))[1] & 3)) + ((numbers >> 1) * MMA_N + (numbers & 1))
 
 
 def thread_rows(numbers: jax.Array) -> jax.Array:

@@ -38,7 +38,6 @@ from apitensor.pallas.gpu.ptx.registers import (
     row_iota,
     split_columns,
     steps_and_threads,
-    thread_columns,
     thread_index,
     thread_rows,
     where,
@@ -136,7 +135,8 @@ def token_maxima(search: Search, *, with_winners: bool, precision: Any) -> list[
             return _Progress(initial_max((1, THREADS, rows_per_thread), with_positions=with_winners), document, end)
 
         def add_group(progress: _Progress, column: jax.Array, scores: jax.Array) -> _Progress:
-            values, rows = by_column(scores), column + thread_columns(_COLUMN_GROUP)
+            values, rows = by_column(scores)
+            rows = column + rows  # of the documents
 
             def ends_here(progress: _Progress) -> jax.Array:
                 return progress.end - _COLUMN_GROUP <= column

@@ -38,7 +38,6 @@ from apitensor.pallas.gpu.ptx.registers import (
     full,
     split,
     steps_and_threads,
-    thread_columns,
     thread_rows,
     where,
 )
@@ -130,7 +129,8 @@ def _pool(
         means, *winners = outputs
 
         def add(first: jax.Array, scores: jax.Array, lists: list[Entry]) -> list[Entry]:
-            values, columns = by_column(scores), broadcast(first + thread_columns(scores.shape[1]), rows_per_thread)
+            values, columns = by_column(scores)
+            columns = broadcast(first + columns, rows_per_thread)
             values = to_key(values) if has_winners else values
             is_whole = first + scores.shape[1] <= pair.y_length
             values = lax.cond(is_whole, lambda: values, lambda: where(columns < pair.y_length, values, absent))

@@ -21,9 +21,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from apitensor._arithmetic import Index, ceil_div, div_rem, power_of_two_from, round_up
-from apitensor._descriptions.codes import WORD_BITS, code_at
+from apitensor._descriptions.codes import WORD_BITS
 from apitensor._descriptions.pairs import PairShape
 from apitensor.pallas.gpu.epilogue import Epilogue
+from apitensor.pallas.gpu.gathered_matmul import unpack_codes
 from apitensor.pallas.gpu.mainloop import piece_width
 from apitensor.pallas.gpu.matmul import matmul
 from apitensor.pallas.gpu.pipeline import Pipeline
@@ -35,7 +36,6 @@ from apitensor.pallas.gpu.ptx.registers import (
     broadcast,
     broadcast_row,
     column_iota,
-    element_iota,
     full,
     row_iota,
     strided_grid,
@@ -67,9 +67,7 @@ def row_gradient(
     splits = ceil_div(ranks, ranks_per_split)
 
     def decoded(values: jax.Array) -> jax.Array:
-        if bits:
-            values = code_at(broadcast(values, codes_per_word), element_iota((1, THREADS, codes_per_word)), bits)
-        return values.astype(jnp.float32)
+        return (unpack_codes(values, bits) if bits else values).astype(jnp.float32)
 
     def kernel(block: jax.Array, weights: Buffer, y: Buffer, winners: Buffer, sums: Buffer) -> None:
         split, tile = div_rem(block, tiles)
