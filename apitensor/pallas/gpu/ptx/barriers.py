@@ -1,7 +1,7 @@
 """Barriers for a block and a warp, and the waits for `Buffer.copy`.
 
-Pallas places its own barriers around the accesses that it emits. It knows nothing of those in inline PTX, and has no
-barrier for one warp, nor a pragma against unrolling.
+Pallas orders only the accesses and copies that it emits itself, and knows nothing of those in inline PTX. It also has
+no way to keep ptxas from unrolling a loop.
 """
 
 from apitensor.pallas.gpu.devices import current_gpu, interpreting
