@@ -17,7 +17,8 @@ INLINE_CODE_DECLARES_WRITES = jax.__version_info__ >= (0, 12, 1)
 INTERPRETS_PLAIN_PALLAS = jax.__version_info__ >= (0, 12, 2)
 CPU_DROPS_NAN = jax.__version_info__ < (0, 12, 1)  # from maxima and minima
 CPU_INVERTS_BROADCASTS = jax.__version_info__ < (0, 12, 2)  # a / b is a * (1 / b) if b is smaller than a
-CPU_OVERWRITES_SOURCES = jax.__version_info__ < (0, 12, 2)  # of an update that a reshape follows
+CPU_OVERWRITES_SOURCES = jax.__version_info__ < (0, 12, 2)  # of a write, if they read its target in another shape
+CPU_FUSES_ACROSS_BARRIERS = jax.__version_info__ < (0, 11, 2)
 CPU_WIDENS_BEFORE_LOOPS = jax.__version_info__ < (0, 11, 2)  # all of a bfloat16 array that a loop reads a part of
 
 

@@ -15,9 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from apitensor._array import indexing, keys
+from apitensor._array import keys
 from apitensor._array.access import compute, store, view_of
 from apitensor._array.array import Array, wrap_result, wrap_view
+from apitensor._array.barriers import hidden, kept_apart
 from apitensor._array.dtypes import check_same_kind, int32
 from apitensor._array.execution import Formula, name_of
 from apitensor._array.ownership import glimpse, is_eager
@@ -111,8 +112,8 @@ def _on_any_size(formula: Formula, in_place: bool) -> Formula:
         taken, positions = _gathered(bases, table, room)
         target, result = bases[0], formula(*taken)
         check_same_kind(f"in-place {name_of(formula)}", result.dtype, target.dtype)
-        flat = target.ravel().at[positions].set(result.astype(target.dtype), mode="promise_in_bounds")
-        return indexing.settled(flat).reshape(target.shape)
+        flat, result = kept_apart(target.ravel(), result.astype(target.dtype))
+        return hidden(flat.at[positions].set(result, mode="promise_in_bounds")).reshape(target.shape)
 
     program: Callable[..., jax.Array] = into_first if in_place else into_new
     program.__name__ = formula.__name__

@@ -12,12 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from apitensor._array.barriers import hidden, kept_apart
 from apitensor._array.dtypes import DType, missing_value
 from apitensor._array.execution import strong
 from apitensor._array.positions import position_dtype, saturated
 from apitensor._array.repeats import summing_repeats_in_float32
 from apitensor._array.windows import COMPLEX_PARTS, Cut, Layer, View, frame, layers_of
-from apitensor._compat import CPU_OVERWRITES_SOURCES
 
 # A layer is read and written back whole if it has at most this many times the elements that are written through it.
 # Beyond that each element is mapped to its place, which costs about this much more.
@@ -75,6 +75,8 @@ def write(view: View, value: jax.Array, picking: Picking | None = None, points: 
     if 0 in (shape := picked_shape(view.shape, picking, points)) or x.size == 0:
         return x
     value = value.astype(view.dtype)
+    if picking or view.may_leave or view.size < x.size:
+        x, (value, points) = kept_apart(x, (value, points))
     value = jnp.broadcast_to(value.reshape(value.shape[max(value.ndim - len(shape), 0) :]), shape)
     if part in COMPLEX_PARTS:
         old = read(View(x, layers), picking, points)
@@ -103,16 +105,6 @@ def _write_layers(
     if not in_range:
         outer[0] = jnp.where(inside, outer[0], shape[0])
     return _write_layers(x, layers[:-1], value, Picking(tuple(range(len(shape))), 0, in_range, picking.repeats), outer)
-
-
-def settled(updated: jax.Array) -> jax.Array:
-    """An array that was just written to, hidden from the XLA pass that would move a later reshape into the write.
-
-    On a CPU the write would then work in place even if its value came from elsewhere in the array.
-    """
-    if not CPU_OVERWRITES_SOURCES:
-        return updated
-    return lax.platform_dependent(updated, cpu=lax.optimization_barrier, default=lambda x: x)
 
 
 def _gather(x: jax.Array, *positions: jax.Array | None, mode: str) -> jax.Array:
@@ -152,9 +144,7 @@ def _write_layer(
         key, order, in_range = _key(layer, picking, points, position_dtype(source))
         mode, unique = "promise_in_bounds" if in_range else "drop", not picking.repeats
         places, value = _with_axes_for(key, x.reshape(source)).at[key], value.transpose(np.argsort(order))
-        return settled(places.set(value, mode=mode, unique_indices=unique, wrap_negative_indices=False)).reshape(
-            x.shape
-        )
+        return hidden(places.set(value, mode=mode, unique_indices=unique, wrap_negative_indices=False)).reshape(x.shape)
     axes = [cut.axis for cut in cuts if cut.axis is not None]
     corner, extent = _box(layer)
     box = _turned(
@@ -163,7 +153,7 @@ def _write_layer(
     if extent == source:
         return box.reshape(x.shape)
     updated = lax.dynamic_update_slice(x.reshape(source), box, _alike(corner, source), allow_negative_indices=False)
-    return settled(updated).reshape(x.shape)
+    return hidden(updated).reshape(x.shape)
 
 
 def _box(layer: Layer) -> tuple[list[Any], tuple[int, ...]]:

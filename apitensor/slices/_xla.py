@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from apitensor._array.barriers import hidden, kept_apart
 from apitensor._array.dtypes import DType, int64, missing_value
-from apitensor._array.indexing import settled
 from apitensor._descriptions.windows import Bounds, Placement, Plan, Run, bounds, first_position, position_dtype
 from apitensor._formula.correct_rounding import rounding_correctly
 from apitensor._formula.scalar_function import ScalarFunction
@@ -83,7 +83,7 @@ class _Operands:
         return _turned(box, runs, listed).transpose(*order).reshape(self._spread(runs))
 
     def write(self, window: Placement, values: jax.Array) -> jax.Array:
-        x, runs = self.arrays[0], window.runs
+        (x, values), runs = kept_apart(self.arrays[0], values), window.runs
         listed = [axis for axis, run in enumerate(runs) if abs(run.step) > 1 or run.along in self.limits]
         box = _turned(values.reshape([run.size for run in runs]), runs, listed)
         inside = self.inside([runs[axis].size for axis in listed], [runs[axis].along for axis in listed])
@@ -131,7 +131,7 @@ def apply(*operands: jax.Array, plan: Plan, function: ScalarFunction, dtype: DTy
             values[captured:] = [jnp.where(present, x, lax.stop_gradient(x)) for x in values[captured:]]
         result = jnp.broadcast_to(evaluate(function, *values).astype(dtype), plan.shape)
         if plan.target is not None:
-            return settled(call.write(plan.target, result))
+            return hidden(call.write(plan.target, result))
         return result if present is None else jnp.where(present, result, missing_value(dtype))
 
 
@@ -139,11 +139,9 @@ def _opaque_if_shared(plan: Plan, place: int, x: jax.Array) -> jax.Array:
     """On a CPU, hide where an array comes from if several windows read it, as those of a stencil do.
 
     XLA would swap a window that was just written for the formula that wrote it, and copy out each of that one's windows
-    to use them twice. The barrier is gone before XLA fuses, and copies nothing.
+    to use them twice.
     """
-    if len({window for window in plan.sources if window.array == place}) < 2:
-        return x
-    return lax.platform_dependent(x, cpu=lax.optimization_barrier, default=lambda x: x)
+    return hidden(x) if len({window for window in plan.sources if window.array == place}) > 1 else x
 
 
 def apply_quickly(*operands: jax.Array, plan: Plan, function: ScalarFunction, members: int, **params: Any) -> jax.Array:
