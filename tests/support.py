@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from apitensor._array import size_buckets
 from apitensor._compat import HAS_KERNELS
 
 ON_GPU = jax.default_backend() == "gpu"
@@ -44,6 +45,11 @@ def compilations():
         yield names
     finally:
         jax.monitoring.unregister_event_duration_listener(record)
+
+
+def forget_sizes():
+    """Have eager calls choose between exact sizes and buckets as in a fresh process."""
+    size_buckets._records.cache_clear()
 
 
 def rounded(values, dtype):

@@ -12,6 +12,7 @@ from jax.sharding import AbstractMesh
 from apitensor._array import indexing, ownership
 from apitensor._array.dtypes import WIDE
 from apitensor._array.execution import Formula, call_wide, execute
+from apitensor._array.host_copies import copied_if_rare
 from apitensor._array.host_memory import is_lent
 from apitensor._array.layouts import on_operands, pack_eagerly, pack_traced
 from apitensor._array.ownership import Handle, glimpse, is_eager, share
@@ -132,7 +133,8 @@ def _view(x: jax.Array) -> jax.Array:
 def read_now(view: View) -> jax.Array:
     """The elements of a view in an array of their own, which but for a broadcast is concrete wherever the view is."""
     if is_eager():
-        return _compute_eagerly(_view, [view], {}, False)
+        copied = copied_if_rare(view) if view.shape else None
+        return _compute_eagerly(_view, [view], {}, False) if copied is None else copied
     if _is_concrete(view) and view.size <= view.base.size:  # A broadcast would become a large constant.
         return _read_outside(view)
     value = export(view.base)

@@ -1,14 +1,12 @@
-"""Eager elementwise work on small windows whose size keeps changing, as in a factorisation or a growing prefix.
+"""Eager results from windows whose size keeps changing, as in a factorisation or a growing prefix.
 
-Compiling a program takes as long as hundreds of calls on such a window. So after a few sizes an operation moves to a
-slower program that takes sizes and strides as operands, until a size has come often enough to deserve its own. That
-program works on a flat array whose spare places repeat the last element, and its result is a view of that array.
+After a few sizes, an operation moves to the program for a size bucket. Its result is then a view of a larger array.
 """
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,119 +14,116 @@ import numpy as np
 from jax import lax
 
 from apitensor._array import keys
-from apitensor._array.access import compute, store, view_of
+from apitensor._array.access import compute, view_of
+from apitensor._array.addresses import addresses, elements_at, flat_address, gathered, is_rare_size, is_unsharded
 from apitensor._array.array import Array, wrap_result, wrap_view
-from apitensor._array.barriers import hidden, kept_apart
-from apitensor._array.dtypes import check_same_kind, int32
-from apitensor._array.execution import Formula, name_of
-from apitensor._array.ownership import glimpse, is_eager
-from apitensor._array.windows import View, address, layers_of, narrowed, reshaped
+from apitensor._array.dtypes import int32
+from apitensor._array.execution import Formula
+from apitensor._array.ownership import is_eager, mark_padded, size_in_use
+from apitensor._array.size_buckets import bucket_of
+from apitensor._array.windows import View, narrowed, reshaped
 
-_FIRST_SIZES = 3  # that get their own programs at once
-_CALLS_WORTH_COMPILING = 256
-_MOST_SIZES_COUNTED = 1024
-_ROOMS = (1 << 8, 1 << 12, 1 << 14)
-_CACHED_OPERATIONS = 256
+# For each axis of an operand that is summed over. A sum is padded in every call, so its largest bucket is small.
+_SHORTEST_SIDE, _MOST_SUMMED = 64, 1 << 16
 
-
-class Addresses(NamedTuple):
-    shape: tuple[int, ...]  # that the operands broadcast to
-    room: int
-    bases: list[Any]
-    table: np.ndarray  # the number of elements and the shape, then for each operand its offset and strides
+_Shapes = tuple[tuple[int, ...], ...]
 
 
-@functools.lru_cache(maxsize=_CACHED_OPERATIONS)
-def _calls_by_size(*operation: Any) -> dict[tuple[tuple[int, ...], ...], int]:
-    return {}
-
-
-def is_rare_size(formula: Formula, operands: Sequence[Any]) -> bool:
-    """Count a call, and tell whether it should do without a program of its own."""
-    kinds, sizes, others, is_whole = [], [], [], True
-    for x in operands:
-        if type(x) is Array and (view := x._view) is not None and view.layers:
-            first = view.layers[0].frame
-            is_whole = is_whole and not first.open_axes
-            kinds.append(first.kind)
-            sizes.append(view.shape)
-        else:
-            others.append(x)
-    if is_whole:
-        return False
-    calls, key = _calls_by_size(formula, *kinds, *[x.shape for x in others]), tuple(sizes)
-    count = calls.get(key, _CALLS_WORTH_COMPILING if len(calls) < _FIRST_SIZES else 0)
-    if count or len(calls) < _MOST_SIZES_COUNTED:
-        calls[key] = count + 1
-    return count < _CALLS_WORTH_COMPILING
-
-
-def addresses(operands: Sequence[Any]) -> Addresses | None:
-    """Where the operands' elements are, if the program for any size can take them."""
-    if not is_eager():
-        return None
-    views = list(map(view_of, operands))
-    try:
-        shape = np.broadcast_shapes(*(view.shape for view in views))
-    except ValueError:
-        return None  # The usual program gives the error.
-    if not 0 < (size := math.prod(shape)) <= _ROOMS[-1]:
-        return None
-    table = [[size, *shape]]
-    for view in views:
-        sharding = getattr(glimpse(view.base), "sharding", None)
-        is_flat = view.base.size < 2**31 and (sharding is None or sharding.num_devices == 1)
-        if view.part or not is_flat or (place := address(layers_of(view))) is None:
-            return None
-        strides = [0 if side == 1 else stride for side, stride in zip(view.shape, place[1], strict=True)]
-        table.append([place[0], *[0] * (len(shape) - len(strides)), *strides])
-    room = next(room for room in _ROOMS if size <= room)
-    return Addresses(shape, room, [view.base for view in views], np.array(table, int32))
-
-
-def _gathered(bases: Sequence[jax.Array], table: jax.Array, room: int) -> tuple[list[jax.Array], jax.Array]:
-    """The elements of each operand, and the positions of the first one's."""
-    rest = lax.min(lax.iota(int32, room), table[0, 0] - 1)
-    positions = table[1:, :1]
-    for axis in range(table.shape[1] - 1, 1, -1):
-        rest, positions = (
-            lax.div(rest, table[0, axis]),
-            positions + table[1:, axis, None] * lax.rem(rest, table[0, axis]),
-        )
-    positions += table[1:, 1:2] * rest
-    taken = [
-        x.ravel().at[at].get(mode="promise_in_bounds") if x.ndim else x for x, at in zip(bases, positions, strict=True)
-    ]
-    return taken, positions[0]
+def _used_part(flat: jax.Array, shape: tuple[int, ...]) -> Array:
+    base, size = wrap_result(flat), math.prod(shape)
+    mark_padded(base, size)
+    return wrap_view(reshaped(narrowed(View(base), keys.parse([slice(size)], flat.shape).layer), shape))
 
 
 @functools.cache
-def _on_any_size(formula: Formula, in_place: bool) -> Formula:
-    def into_new(*operands: jax.Array, room: int) -> jax.Array:
-        return jnp.broadcast_to(formula(*_gathered(operands[:-1], operands[-1], room)[0]), (room,))
+def _on_flat_bucket(formula: Formula) -> Formula:
+    def program(*operands: jax.Array, bucket: int, **options: Any) -> jax.Array:
+        first, *others = gathered(operands[:-1], operands[-1], bucket)[0]
+        return formula(jnp.broadcast_to(first, (bucket,)), *others, **options)
 
-    def into_first(*views: View, room: int) -> jax.Array:
-        *bases, table = (view.base for view in views)
-        taken, positions = _gathered(bases, table, room)
-        target, result = bases[0], formula(*taken)
-        check_same_kind(f"in-place {name_of(formula)}", result.dtype, target.dtype)
-        flat, result = kept_apart(target.ravel(), result.astype(target.dtype))
-        return hidden(flat.at[positions].set(result, mode="promise_in_bounds")).reshape(target.shape)
-
-    program: Callable[..., jax.Array] = into_first if in_place else into_new
     program.__name__ = formula.__name__
     return program
 
 
+def _computed_if_rare(formula: Formula, operands: Sequence[Any], **options: Any) -> tuple[Any, Any] | None:
+    """The result of `formula` on flat operands whose spare places repeat the last element, and their true shape."""
+    if not (is_rare_size(formula, operands) and (found := addresses(operands))):
+        return None
+    options["bucket"] = found.bucket
+    return compute(_on_flat_bucket(formula), (*found.bases, found.table), options), found.shape
+
+
 def elementwise(formula: Formula, operands: Sequence[Any]) -> Array:
     """`formula` of arrays and views, which it takes element by element."""
-    if not (is_rare_size(formula, operands) and (found := addresses(operands))):
-        return wrap_result(compute(formula, operands, {}))
-    flat = wrap_result(compute(_on_any_size(formula, False), (*found.bases, found.table), {"room": found.room}))
-    used = keys.parse([slice(math.prod(found.shape))], flat.shape).layer
-    return wrap_view(reshaped(narrowed(View(flat), used), found.shape))
+    computed = _computed_if_rare(formula, operands)
+    return _used_part(*computed) if computed else wrap_result(compute(formula, operands, {}))
 
 
-def update(formula: Formula, found: Addresses) -> None:
-    """Store `formula` of the operands in the first of them, which has the shape that they broadcast to."""
-    store(_on_any_size(formula, True), found.bases[0], (*found.bases[1:], found.table), {"room": found.room})
+def searched(formula: Formula, x: Array, **options: Any) -> Array:
+    """A reduction of a view to 0-d, such as `max` or `argmax`, that repeats of the last element do not change."""
+    computed = _computed_if_rare(formula, (x,), **options)
+    return wrap_result(computed[0] if computed else compute(formula, (x,), options))
+
+
+def _is_cut(view: View) -> bool:
+    """Whether an axis of the view is a part of one of its base. Cutting off the spare places of a bucket is no cut."""
+    used = size_in_use(view.base)
+    for depth, (frame, _) in enumerate(view.layers):
+        for cut, side in zip(frame.cuts, frame.source, strict=True):
+            if cut.axis is not None and cut.size != (used if used and not depth else side):
+                return True
+    return False
+
+
+@functools.cache
+def _summing(formula: Formula) -> tuple[Formula, Formula]:
+    """Two programs that pad the operands, one for a size and one for a bucket. From the barrier on they agree."""
+
+    def for_one_size(*operands: jax.Array, buckets: _Shapes, **options: Any) -> jax.Array:
+        padded = [jnp.pad(x, [(0, n) for n in np.subtract(y, x.shape)]) for x, y in zip(operands, buckets, strict=True)]
+        result = lax.optimization_barrier(formula(*lax.optimization_barrier(padded), **options))
+        return result[tuple(map(slice, _result_shape([x.shape for x in operands])))]
+
+    def for_a_bucket(*operands: jax.Array, buckets: _Shapes, **options: Any) -> jax.Array:
+        padded, table = [], iter(operands[-1])
+        for base, bucket in zip(operands, buckets, strict=False):
+            positions, inside = next(table), jnp.ones((), bool)
+            for axis in range(len(bucket)):
+                place, size, stride = lax.broadcasted_iota(int32, bucket, axis), next(table), next(table)
+                positions, inside = positions + stride * lax.min(place, size - 1), inside & (place < size)
+            padded.append(jnp.where(inside, elements_at(base, positions), jnp.zeros((), base.dtype)))
+        return formula(*lax.optimization_barrier(padded), **options)
+
+    for_one_size.__name__ = for_a_bucket.__name__ = formula.__name__
+    return for_one_size, for_a_bucket
+
+
+def _result_shape(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+    return (*shapes[0][:-1], *shapes[-1][1:])
+
+
+def summed(formula: Formula, operands: Sequence[Any], **options: Any) -> Array | None:
+    """A sum of a vector, or its product with a vector or a matrix, if one of them is a small window. Else None.
+
+    The order of a sum follows from its length, and must not depend on earlier calls. So these are always summed at the
+    length of their bucket, with zeros after their elements.
+    """
+    if not any(type(x) is Array and x._view is not None and _is_cut(x._view) for x in operands) or not is_eager():
+        return None
+    if any(type(x) is not Array or x.dtype != operands[0].dtype for x in operands):
+        return None
+    views, shapes = list(map(view_of, operands)), [x.shape for x in operands]
+    if list(map(len, shapes)) not in ([1], [1, 1], [2, 1], [1, 2]) or shapes[0][-1] != shapes[-1][0]:
+        return None
+    factor = 2 if _result_shape(shapes) else 4  # A matrix is padded along both axes.
+    buckets = tuple(tuple(bucket_of(side, _SHORTEST_SIDE, factor) for side in shape) for shape in shapes)
+    if max(map(math.prod, buckets)) > _MOST_SUMMED or not all(x.size and is_unsharded(x) for x in views):
+        return None
+    (for_one_size, for_a_bucket), options["buckets"] = _summing(formula), buckets
+    if not is_rare_size(formula, operands) or None in (places := list(map(flat_address, views))):
+        return wrap_result(compute(for_one_size, operands, options))
+    table: list[int] = []
+    for (offset, strides), shape in zip(places, shapes, strict=True):  # type: ignore[misc]
+        table += [offset, *(number for pair in zip(shape, strides, strict=True) for number in pair)]
+    result = compute(for_a_bucket, (*(x.base for x in views), np.array(table, int32)), options)
+    return _used_part(result, _result_shape(shapes)) if result.ndim else wrap_result(result)

@@ -10,17 +10,15 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from apitensor._array.access import check_alive, compute
+from apitensor._array.access import compute
 from apitensor._array.array import Array, wrap_result
 from apitensor._array.boundary import ArrayLike
-from apitensor._array.changing_sizes import elementwise
+from apitensor._array.changing_sizes import elementwise, searched
 from apitensor._array.dtypes import NARROW, SCALAR_RANKS, WIDE, DType, Scalar, common_dtype, rank_of, scalar_as
 from apitensor._array.execution import Formula, call_wide, compiled, name_of
 from apitensor._array.host_memory import LENT, snapshot
 from apitensor._array.intake import as_operand, peek_array, promoted_dtype
 from apitensor._array.integer_parts import is_rounded_by
-from apitensor._array.layouts import on_operands, pack_whole
-from apitensor._array.ownership import is_eager
 
 Operand: TypeAlias = ArrayLike | Scalar
 
@@ -66,6 +64,14 @@ def _apply_with_care(formula: Formula, operands: Sequence[Any], options: dict[st
     if Array not in map(type, operands):
         return result
     return tuple(map(wrap_result, result)) if isinstance(result, tuple) else wrap_result(result)
+
+
+def apply_search(formula: Formula, x: Any, along: Any, /, **options: Any) -> Any:
+    """`apply` for a reduction `along` an axis or all that looks for an element, as `max`, `argmax` and `any` do."""
+    is_view = type(x) is Array and x._view is not None
+    if is_view and (along is None or (x.ndim == 1 and along != ())) and not options["keepdims"]:
+        return searched(formula, x, **options)
+    return apply(formula, x, **options)
 
 
 def already_promoted(function: str, operands: Sequence[Any]) -> Sequence[Any] | None:
@@ -162,7 +168,7 @@ def binary(
         second = other._value
         if not direct or second is None:
             if other.dtype is dtype:
-                return _of_views(formula, (x, other), dtype, careful)
+                return careful(formula, (x, other))
         elif second.dtype is dtype:
             return wrap_result(compiled(formula)(value, second))
         elif not (value.weak_type or second.weak_type) and (
@@ -173,19 +179,8 @@ def binary(
         number = scalar_as(name_of(formula), other, dtype)[()]
         if direct:
             return wrap_result(compiled(formula)(value, number) if x is x1 else compiled(formula)(number, value))
-        return _of_views(formula, (x, number) if x is x1 else (number, x), dtype, careful)
+        return careful(formula, (x, number) if x is x1 else (number, x))
     return _binary_of_any(formula, x1, x2, otherwise)
-
-
-def _of_views(formula: Formula, operands: Sequence[Any], dtype: DType, careful: Formula) -> Any:
-    """A transpose or a reshape of a shared buffer needs no lock and no starts, so it goes straight to its program."""
-    if (dtype not in WIDE or _x64.value) and (packed := pack_whole(operands)) and is_eager():
-        try:
-            return wrap_result(compiled(on_operands(formula, packed[0], False))(*packed[1]))
-        except (RuntimeError, ValueError):
-            check_alive(operands)
-            raise
-    return careful(formula, operands)
 
 
 def _binary_of_any(formula: Formula, x1: Any, x2: Any, otherwise: Formula) -> Any:

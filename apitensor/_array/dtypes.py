@@ -99,9 +99,9 @@ def as_dtype(function: str, dtype: Any, argument: str = "dtype") -> DType:
     return resolved
 
 
-def dtype_or_default(function: str, dtype: DTypeLike | None, rank: int = REAL) -> DType:
-    """The dtype that the caller named, else the default one of `rank`."""
-    return default_dtype(rank) if dtype is None else as_dtype(function, dtype)
+def dtype_or_default(function: str, dtype: DTypeLike | None) -> DType:
+    """The dtype that the caller named, else the default real one."""
+    return default_dtype(REAL) if dtype is None else as_dtype(function, dtype)
 
 
 def working_dtype(dtype: DType) -> DType:

@@ -94,6 +94,17 @@ def put(name: str, value: jax.Array | np.ndarray, device: Any = None, *, copy: b
     return keeping_width(name, functools.partial(jax.device_put, device=device, may_alias=may_alias), value)
 
 
+def is_on_one_device(x: Any) -> bool:
+    return isinstance(x, jax.Array) and not isinstance(x, Tracer) and len(x.sharding.device_set) == 1
+
+
+def placed_like(host: np.ndarray, model: jax.Array) -> jax.Array:
+    """Memory that nothing else refers to, on the one device of ``model``, and committed to it only if that is."""
+    (device,) = model.sharding.device_set
+    with jax.default_device(device):
+        return put("a copy from the host", host, model.sharding if model.committed else None)
+
+
 def data_dependent_shape(name: str, remedy: str) -> TypeError:
     """The error for a result whose shape a transformation cannot know."""
     return TypeError(

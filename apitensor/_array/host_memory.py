@@ -6,7 +6,7 @@ that reads it waits for its result.
 
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -33,6 +33,12 @@ def snapshot(host: np.ndarray | np.generic, dtype: np.dtype | None = None) -> np
     copy = aligned(np.empty, host.shape, host.dtype if dtype is None else dtype)
     np.copyto(copy, host, casting="unsafe")
     return copy
+
+
+def strided(host: np.ndarray, shape: tuple[int, ...], offset: int, strides: Sequence[int]) -> np.ndarray:
+    """A view of `host`, by an offset and strides among its elements in row-major order."""
+    memory, size = host.reshape(-1).view(np.uint8), host.itemsize  # bfloat16 has no buffer of its own to give.
+    return np.ndarray(shape, host.dtype, memory, offset * size, [stride * size for stride in strides])
 
 
 def mark_lent(value: jax.Array) -> jax.Array:

@@ -34,7 +34,7 @@ from apitensor._array.ownership import Handle, glimpse
 from apitensor._array.windows import View
 
 
-def peek(function: str, x: Any, argument: str = "an argument") -> Any:
+def peek(function: str, x: Any) -> Any:
     """`x` as a Python number, or as something with its shape, dtype and weak type. That is no export."""
     if isinstance(x, Handle):
         value = x._value
@@ -47,7 +47,7 @@ def peek(function: str, x: Any, argument: str = "an argument") -> Any:
     if isinstance(x, int | float):  # an enum member, say
         return int(x) if isinstance(x, int) else float(x)
     raise TypeError(
-        f"{function}: {argument} is of type {type(x).__name__}; it must be a number or an apitensor, JAX or "
+        f"{function}: an argument is of type {type(x).__name__}; it must be a number or an apitensor, JAX or "
         "NumPy array, so convert it with xp.asarray"
     )
 

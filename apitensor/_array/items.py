@@ -8,6 +8,7 @@ from jax import lax
 
 from apitensor._array import indexing, keys
 from apitensor._array.access import compute_on_views, read_now, store, taken
+from apitensor._array.addresses import update_if_rare
 from apitensor._array.indexing import Picking, picked_shape
 from apitensor._array.intake import storable
 from apitensor._array.keys import Selection
@@ -35,6 +36,10 @@ def _setitem(target: View, value: View, *points: View, picking: Picking | None =
             f"__setitem__: the value has shape {value.shape}, which does not broadcast to the selected shape {shape}"
         )
     return indexing.write(target, indexing.read(value), picking, positions)
+
+
+def _assign(_: jax.Array, value: jax.Array) -> jax.Array:
+    return value
 
 
 def _setitem_where(target: View, value: View, mask: View) -> jax.Array:
@@ -66,5 +71,5 @@ def assign(x: Handle, key: Any, value: Any) -> None:
         store(_setitem, target, (value, *points), {"picking": picking}, any_sharding=True)
     elif isinstance(value, Handle) and value._view is not None and are_same(value._view, target):
         check_writable(target)  # Python ends `x[key] += y` this way, when the work is done.
-    else:
+    elif not (target.shape and update_if_rare(_assign, target, (value,))):
         store(_setitem, target, (value,), {}, any_sharding=True)

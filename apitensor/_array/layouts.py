@@ -58,22 +58,6 @@ def pack_eagerly(arguments: Sequence[Any]) -> tuple[Layout | None, list[Any]]:
     return None if first is None and len(operands) == len(layout) else tuple(layout), operands
 
 
-def pack_whole(arguments: Sequence[Any]) -> tuple[Layout, list[Any]] | None:
-    """The layout and the buffers, if all of those are shared and no view has a start that could change."""
-    layout: list[Any] = list(range(len(arguments)))
-    values = list(arguments)
-    for place, x in enumerate(arguments):
-        if isinstance(x, Handle):
-            if (view := x._view) is not None:
-                if len(view.layers) != 1 or (frame := view.layers[0].frame).open_axes:
-                    return None
-                x, layout[place] = view.base, (place, view.part, frame)
-            values[place] = value = x._value
-            if value is None:
-                return None
-    return tuple(layout), values
-
-
 def pack_traced(views: Sequence[View], fixed: bool) -> tuple[Layout, list[Any]]:
     """`pack_eagerly` for a transformation. Concrete starts are part of the layout if they are to be `fixed`."""
     operands: list[Any] = []

@@ -28,13 +28,14 @@ _making_custody = threading.Lock()
 class Custody:
     """What an array needs once it has been written to, or if its buffer needs care."""
 
-    __slots__ = ("dtype", "lock", "shape", "value", "version")
+    __slots__ = ("dtype", "lock", "shape", "used", "value", "version")
 
     def __init__(self, value: Any) -> None:
         self.lock = threading.RLock()
         self.value = value  # always the present one
         self.shape, self.dtype = value.shape, value.dtype
         self.version = 0
+        self.used: int | None = None  # of a result in a size bucket: how many elements come before the spare ones
 
 
 class Handle:
@@ -105,6 +106,16 @@ def _custody_of(base: Handle) -> Custody:
         with _making_custody:
             base._custody = base._custody or Custody(base._value)
     return base._custody
+
+
+def mark_padded(base: Handle, used: int) -> None:
+    """Note that only the first `used` elements of a flat result are real. Users get a view of those."""
+    _custody_of(base).used = used
+
+
+def size_in_use(base: Handle) -> int | None:
+    """What `mark_padded` noted, if anything."""
+    return None if base._custody is None else base._custody.used
 
 
 def share(base: Handle) -> Any:

@@ -13,6 +13,7 @@ import numpy as np
 
 from apitensor._array.access import export
 from apitensor._array.execution import put
+from apitensor._array.host_memory import strided
 from apitensor._array.ownership import Handle, share
 from apitensor._array.windows import View, address, layers_of
 
@@ -79,8 +80,7 @@ def to_numpy(x: Handle, dtype: Any, copy: bool | None) -> np.ndarray:
     if (view := _view_to_share(x, copy)) is None:
         return np.asarray(export(x), dtype=dtype, copy=copy)
     value, offset, strides = _in_memory(view, ValueError)
-    memory, size = np.asarray(value, copy=False).reshape(-1).view(np.uint8), view.dtype.itemsize
-    shared = np.ndarray(view.shape, view.dtype, memory, offset * size, [stride * size for stride in strides])
+    shared = strided(np.asarray(value, copy=False), view.shape, offset, strides)
     return np.asarray(shared, dtype=dtype, copy=False)
 
 

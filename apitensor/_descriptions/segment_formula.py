@@ -26,6 +26,7 @@ class SegmentFormula(NamedTuple):
     padding: Any = 0  # what masked rows load. With the largest row number, its terms change no total.
     weigh: Callable[..., jax.Array] | None = None  # (first term, second term, first total) -> what the second counts as
     spread: Callable[..., jax.Array] | None = None  # (row number, *summary, *values) -> the row of the result
+    planned_for: tuple[int, int] | None = None  # rows and sequences, if not the real ones. They fix the order of sums.
 
     def counted(self, terms: Terms, earlier: Terms) -> jax.Array:
         """What a row's terms, or the totals of some rows, add to the reduction that follows the ``earlier`` totals."""

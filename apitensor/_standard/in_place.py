@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from apitensor._array import changing_sizes, indexing, ownership
+from apitensor._array import indexing, ownership
 from apitensor._array.access import overlaps, store
+from apitensor._array.addresses import update_if_rare
 from apitensor._array.array import Array, wrap
 from apitensor._array.boundary import unwrap
 from apitensor._array.dtypes import COMPLEX, INTEGER, NARROW, WIDE, check_same_kind, rank_of
@@ -75,10 +76,7 @@ def _through_view(name: str, x: Array, other: Any, exponent: int | None) -> None
     unrolled = exponent if exponent is not None and 0 <= exponent <= LARGEST_UNROLLED_POWER else None
     operands = (other,) if unrolled is None else ()
     elementwise = _elementwise(name, unrolled)
-    found = changing_sizes.is_rare_size(elementwise, (x, *operands)) and changing_sizes.addresses((x, *operands))
-    if found and found.shape == x.shape:
-        ownership.check_writable(x)
-        changing_sizes.update(elementwise, found)
+    if update_if_rare(elementwise, x, operands):
         return
     # XLA can fuse the making of a traced operand into the update, which it could not into a kernel.
     fuses = is_tracer(other) and other.ndim > 0 and getattr(other, "_view", None) is None

@@ -10,7 +10,9 @@ from jax import lax
 from apitensor._array.arguments import as_count, as_int, as_ints, check_ndim, resolve_axes, resolve_axis
 from apitensor._array.array import never_scalar
 from apitensor._array.boundary import ArrayLike, view_like
+from apitensor._array.changing_sizes import summed
 from apitensor._array.dispatch import apply, apply_promoted, binary
+from apitensor._array.execution import Formula
 from apitensor._standard.manipulation import as_view, permuted
 
 
@@ -24,7 +26,11 @@ def _matmul(x1: jax.Array, x2: jax.Array) -> jax.Array:
 
 def matmul(x1: ArrayLike, x2: ArrayLike, /) -> ArrayLike:
     """``x1 @ x2``. As in JAX, a GPU multiplies float32 in TF32 unless `jax.default_matmul_precision` says otherwise."""
-    return binary(_matmul, x1, x2, careful=lambda formula, operands: apply(formula, *operands))
+    return binary(_matmul, x1, x2, careful=_product_of_views)
+
+
+def _product_of_views(formula: Formula, operands: Sequence[Any]) -> Any:
+    return apply(formula, *operands) if (result := summed(formula, operands)) is None else result
 
 
 def matrix_transpose(x: ArrayLike, /) -> ArrayLike:
@@ -60,6 +66,9 @@ def tensordot(x1: ArrayLike, x2: ArrayLike, /, *, axes: int | tuple[Sequence[int
 
 def contract(x1: Any, x2: Any, first: tuple[int, ...], second: tuple[int, ...]) -> ArrayLike:
     """The sum of products over the axes `first` of `x1` and `second` of `x2`."""
+    is_like_matmul = first == (-1,) and second == (-getattr(x2, "ndim", 0),)
+    if is_like_matmul and (result := summed(_matmul, (x1, x2))) is not None:
+        return result
     return apply_promoted(_tensordot, x1, x2, first=first, second=second)
 
 
@@ -79,4 +88,7 @@ def _vecdot(x1: jax.Array, x2: jax.Array, *, axis: int) -> jax.Array:
 
 def vecdot(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> ArrayLike:
     """``sum(conj(x1) * x2)`` along `axis`; the other axes broadcast."""
-    return apply_promoted(_vecdot, x1, x2, axis=as_int("vecdot", "axis", axis))
+    axis, are_vectors = as_int("vecdot", "axis", axis), getattr(x1, "ndim", 0) == getattr(x2, "ndim", 0) == 1
+    if are_vectors and (result := summed(_vecdot, (x1, x2), axis=axis)) is not None:
+        return result
+    return apply_promoted(_vecdot, x1, x2, axis=axis)

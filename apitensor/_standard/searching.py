@@ -9,7 +9,7 @@ from jax.core import Tracer
 from apitensor._array.arguments import Axes, as_axes, as_int, check_choice, check_ndim, resolve_axes
 from apitensor._array.array import never_scalar
 from apitensor._array.boundary import ArrayLike, unwrap
-from apitensor._array.dispatch import Operand, already_promoted, apply
+from apitensor._array.dispatch import Operand, already_promoted, apply, apply_search
 from apitensor._array.dtypes import DType, index_dtype
 from apitensor._array.execution import data_dependent_shape
 from apitensor._array.intake import as_operand, peek_array, promoted_dtype
@@ -38,13 +38,13 @@ def _argmin(x: jax.Array, *, axis: int | None, keepdims: bool, dtype: DType) -> 
 def argmax(x: ArrayLike, /, *, axis: int | None = None, keepdims: bool = False) -> ArrayLike:
     """The index of the first largest element along `axis`, or in the flattened array."""
     axis = None if axis is None else as_int("argmax", "axis", axis)
-    return apply(_argmax, x, axis=axis, keepdims=keepdims, dtype=index_dtype())
+    return apply_search(_argmax, x, axis, axis=axis, keepdims=keepdims, dtype=index_dtype())
 
 
 def argmin(x: ArrayLike, /, *, axis: int | None = None, keepdims: bool = False) -> ArrayLike:
     """The index of the first smallest element along `axis`, or in the flattened array."""
     axis = None if axis is None else as_int("argmin", "axis", axis)
-    return apply(_argmin, x, axis=axis, keepdims=keepdims, dtype=index_dtype())
+    return apply_search(_argmin, x, axis, axis=axis, keepdims=keepdims, dtype=index_dtype())
 
 
 def _count_nonzero(x: jax.Array, *, axes: tuple[int, ...] | None, keepdims: bool, dtype: DType) -> jax.Array:

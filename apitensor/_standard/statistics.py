@@ -10,8 +10,10 @@ from jax import lax
 
 from apitensor._array import dtypes
 from apitensor._array.arguments import Axes, as_axes, as_int, resolve_axes, resolve_only_axis
+from apitensor._array.array import Array
 from apitensor._array.boundary import ArrayLike
-from apitensor._array.dispatch import apply
+from apitensor._array.changing_sizes import summed
+from apitensor._array.dispatch import apply, apply_search
 from apitensor._array.dtypes import (
     COMPLEX,
     INTEGER,
@@ -100,7 +102,11 @@ def _sum(x: jax.Array, *, axes: _Axes, keepdims: bool, dtype: DType) -> jax.Arra
 
 def sum(x: ArrayLike, /, *, axis: Axes = None, dtype: DTypeLike | None = None, keepdims: bool = False) -> ArrayLike:
     """The sum along `axis`. Narrow integers are summed in the default integer width."""
-    return apply(_sum, x, axes=as_axes("sum", axis), keepdims=keepdims, dtype=total_dtype("sum", x, dtype))
+    axes, dtype = as_axes("sum", axis), total_dtype("sum", x, dtype)
+    if type(x) is Array and x._view is not None and axes != () and not keepdims:  # noqa: SIM102
+        if (result := summed(_sum, (x,), axes=axes, keepdims=False, dtype=dtype)) is not None:
+            return result
+    return apply(_sum, x, axes=axes, keepdims=keepdims, dtype=dtype)
 
 
 def _prod(x: jax.Array, *, axes: _Axes, keepdims: bool, dtype: DType) -> jax.Array:
@@ -120,7 +126,7 @@ def _max(x: jax.Array, *, axes: _Axes, keepdims: bool) -> jax.Array:
 
 def max(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False) -> ArrayLike:
     """The largest element along `axis`, or NaN if there is one."""
-    return apply(_max, x, axes=as_axes("max", axis), keepdims=keepdims)
+    return apply_search(_max, x, axis, axes=as_axes("max", axis), keepdims=keepdims)
 
 
 def _min(x: jax.Array, *, axes: _Axes, keepdims: bool) -> jax.Array:
@@ -130,7 +136,7 @@ def _min(x: jax.Array, *, axes: _Axes, keepdims: bool) -> jax.Array:
 
 def min(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False) -> ArrayLike:
     """The smallest element along `axis`, or NaN if there is one."""
-    return apply(_min, x, axes=as_axes("min", axis), keepdims=keepdims)
+    return apply_search(_min, x, axis, axes=as_axes("min", axis), keepdims=keepdims)
 
 
 def _count(x: jax.Array, axes: tuple[int, ...], correction: float) -> float:

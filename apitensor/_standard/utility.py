@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from apitensor._array.arguments import Axes, as_axes, as_count, as_int, resolve_axes, resolve_axis
 from apitensor._array.array import Array
 from apitensor._array.boundary import ArrayLike
-from apitensor._array.dispatch import apply, apply_promoted
+from apitensor._array.dispatch import apply_promoted, apply_search
 from apitensor._standard.precision import rounded_once
 
 
@@ -16,7 +16,7 @@ def _all(x: jax.Array, *, axes: tuple[int, ...] | None, keepdims: bool) -> jax.A
 
 def all(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False) -> ArrayLike:
     """Whether no element along `axis` is zero or false."""
-    return apply(_all, x, axes=as_axes("all", axis), keepdims=keepdims)
+    return apply_search(_all, x, axis, axes=as_axes("all", axis), keepdims=keepdims)
 
 
 def _any(x: jax.Array, *, axes: tuple[int, ...] | None, keepdims: bool) -> jax.Array:
@@ -25,7 +25,7 @@ def _any(x: jax.Array, *, axes: tuple[int, ...] | None, keepdims: bool) -> jax.A
 
 def any(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False) -> ArrayLike:
     """Whether some element along `axis` is neither zero nor false."""
-    return apply(_any, x, axes=as_axes("any", axis), keepdims=keepdims)
+    return apply_search(_any, x, axis, axes=as_axes("any", axis), keepdims=keepdims)
 
 
 @rounded_once

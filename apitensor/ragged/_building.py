@@ -25,7 +25,7 @@ from apitensor.ragged._offsets import (
     on_device,
 )
 from apitensor.ragged._resize import joined, resized
-from apitensor.ragged._room import Room, ends_past
+from apitensor.ragged._size_buckets import SizeBuckets, ends_past
 
 Parts = tuple[jax.Array, Integers]  # values and offsets
 
@@ -93,12 +93,12 @@ def to_padded(rows: jax.Array, offsets: jax.Array, width: int | None, fill: Any)
     width, count = as_count("to_padded", "width", width), len(offsets) - 1
     check_width("width", width, offsets)
     check_count("to_padded", "the number of padded rows", count * width)
-    room, row_size = Room(rows, offsets, exact=ends_past(offsets, len(rows))), math.prod(rows.shape[1:])
+    buckets, row_size = SizeBuckets(rows, offsets, exact=ends_past(offsets, len(rows))), math.prod(rows.shape[1:])
     is_zero = type(unwrap(fill)) in SCALAR_RANKS and fill == 0
     filler = [] if is_zero else [as_filler("to_padded", "fill", fill, rows.dtype)]
-    operands = (room.rows(rows), *room.offsets(offsets, results_each=width * row_size), *filler)
-    options = {"width": room.size("width", width, count * row_size * rows.dtype.itemsize)}
-    return resized(room.execute(_padding.to_padded, operands, options), count, width)
+    operands = (buckets.rows(rows), *buckets.offsets(offsets, results_each=width * row_size), *filler)
+    options = {"width": buckets.size("width", width, count * row_size * rows.dtype.itemsize)}
+    return resized(buckets.execute(_padding.to_padded, operands, options), count, width)
 
 
 def check_width(argument: str, width: int, offsets: jax.Array) -> None:
@@ -128,8 +128,8 @@ def _unpad(
     if known is None and capacity is None:
         capacity = count * width
     capacity = as_capacity(formula.__name__, capacity, 0 if known is None else int(known[-1]))
-    room, row_bytes = Room(batch, selection), math.prod(batch.shape[2:]) * batch.dtype.itemsize
-    sizes = room.size("sequences", count, width * row_bytes, batch), room.size("width", width, count * row_bytes, batch)
+    buckets, row_bytes = SizeBuckets(batch, selection), math.prod(batch.shape[2:]) * batch.dtype.itemsize
+    sizes = buckets.sequences(count, width * row_bytes), buckets.size("width", width, count * row_bytes)
     operands = resized(batch, *sizes), resized(selection, *sizes[: selection.ndim])
-    values, offsets = room.execute(formula, operands, {"capacity": room.size("rows", capacity, row_bytes)})
+    values, offsets = buckets.execute(formula, operands, {"capacity": buckets.size("rows", capacity, row_bytes)})
     return resized(values, capacity), offsets if known is None else known

@@ -14,8 +14,8 @@ from apitensor._array.operands import check_real_floating
 from apitensor._formula.scalar_function import ScalarFunction, trace_elementwise
 from apitensor.ragged._offsets import check_count
 from apitensor.ragged._ragged import Ragged
-from apitensor.ragged._room import Room
 from apitensor.ragged._segments.rows import Rows
+from apitensor.ragged._size_buckets import SizeBuckets
 
 
 def check_sequences(function: str, argument: str, sequences: Ragged) -> tuple[jax.Array, jax.Array]:
@@ -54,9 +54,11 @@ def check_operands(function: str, x: Ragged, w: ArrayLike, y: Ragged) -> tuple[j
     return x_values, weights, y_values, x_offsets, y_offsets
 
 
-def with_room(room: Room, x: jax.Array, w: jax.Array, y: jax.Array, *offsets: jax.Array) -> tuple[jax.Array, ...]:
+def in_buckets(
+    buckets: SizeBuckets, x: jax.Array, w: jax.Array, y: jax.Array, *offsets: jax.Array
+) -> tuple[jax.Array, ...]:
     """What `check_operands` gave, at the sizes to compute with."""
-    return room.rows(x, results_each=w.shape[1] * max(w.shape[2], 1)), w, room.rows(y), *room.offsets(*offsets)
+    return buckets.rows(x, results_each=w.shape[1] * max(w.shape[2], 1)), w, buckets.rows(y), *buckets.offsets(*offsets)
 
 
 def trace_activation(

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import GetAttrKey
 
@@ -27,7 +26,7 @@ from apitensor.ragged._offsets import (
     selected_ids,
     sequence_index,
 )
-from apitensor.ragged._resize import block
+from apitensor.ragged._resize import block, lengths_of
 from apitensor.ragged._segments import arithmetic, editing, pooling
 from apitensor.ragged._segments.rows import Rows
 
@@ -128,7 +127,7 @@ class Ragged:
     @property
     def lengths(self) -> Any:
         """The number of rows in each sequence."""
-        return wrap_like(jnp.diff(self._offsets), self._values)
+        return wrap_like(lengths_of(self._offsets), self._values)
 
     @property
     def capacity(self) -> int:

@@ -1,35 +1,39 @@
 """Arrays padded, cut and joined with nothing to compile.
 
-Every program is for one shape, so eager code does this on the host. `resized` is a primitive, so `grad` does too.
+Every program is for one shape, so eager code does this on the host, until a shape has come often. `resized` is a
+primitive, so `grad` does the same.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.core import Tracer
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from apitensor._array.dtypes import DType
-from apitensor._array.execution import keeping_width, put
+from apitensor._array.execution import is_on_one_device, keeping_width, placed_like, put
 from apitensor._array.host_memory import aligned
 from apitensor._array.intake import as_jax
-from apitensor._array.staging import is_staged
+from apitensor._array.size_buckets import WORTH_A_COMPILATION, SizeHistory, bucket_of
+from apitensor._array.staging import is_staged, is_transformed
 from apitensor.ragged._programs import execute_bounded
 
-# Moving this many bytes through the host takes about as long as compiling a program.
-WORTH_A_COMPILATION = 2**28
 _MANY_PARTS = 100
+
+# A trip through the host makes a GPU wait, and padding is quick to compile, so a few calls are enough.
+_history = SizeHistory(first=0, calls=16, most=4)
 
 
 def resized(x: jax.Array, *sizes: int) -> jax.Array:
     """``x`` cut, or padded with zeros, to these sizes along its leading axes."""
     shape = (*sizes, *x.shape[len(sizes) :])
-    return x if shape == x.shape else _resize_p.bind(x, shape=shape)
+    if shape == x.shape:
+        return x
+    return _resize_p.bind(x, shape=shape) if is_transformed() else _eagerly(x, shape=shape)  # Binding takes time.
 
 
 def block(x: Any, start: int, end: int, shape: tuple[int, ...]) -> Any:
@@ -37,6 +41,17 @@ def block(x: Any, start: int, end: int, shape: tuple[int, ...]) -> Any:
     if is_on_one_device(x) and x.nbytes <= WORTH_A_COMPILATION and not is_staged():
         return placed_like(np.array(np.asarray(x)[start:end]).reshape(shape), x)
     return x[start:end].reshape(shape)
+
+
+def on_host_if_eager(function: Callable[..., Any], *offsets: jax.Array) -> jax.Array:
+    """``function(namespace, *offsets)``, with NumPy for the namespace where JAX would compile for this one shape."""
+    if all(map(is_on_one_device, offsets)) and not is_staged():
+        return placed_like(function(np, *map(np.asarray, offsets)), offsets[0])
+    return function(jnp, *offsets)
+
+
+def lengths_of(offsets: jax.Array) -> jax.Array:
+    return on_host_if_eager(lambda space, offsets: space.diff(offsets), offsets)
 
 
 def joined(function: str, parts: Sequence[Any], capacity: int, dtype: DType) -> jax.Array:
@@ -53,24 +68,14 @@ def joined(function: str, parts: Sequence[Any], capacity: int, dtype: DType) -> 
     return placed_like(host, max(arrays, key=lambda x: x.committed)) if arrays else put(function, host)
 
 
-def is_on_one_device(x: Any) -> bool:
-    return isinstance(x, jax.Array) and not isinstance(x, Tracer) and len(x.sharding.device_set) == 1
-
-
-def placed_like(host: np.ndarray, model: jax.Array) -> jax.Array:
-    """Memory that nothing else refers to, on the one device of ``model``, and committed to it only if that is."""
-    (device,) = model.sharding.device_set
-    with jax.default_device(device):
-        return put("ragged", host, model.sharding if model.committed else None)
-
-
 def _resize(x: jax.Array, *, shape: tuple[int, ...]) -> jax.Array:
     return lax.pad(x, jnp.zeros((), x.dtype), [(0, new - old, 0) for new, old in zip(shape, x.shape, strict=True)])
 
 
 def _eagerly(x: Any, *, shape: tuple[int, ...]) -> jax.Array:
     x = x if isinstance(x, jax.Array) else put("ragged", np.asarray(x))
-    if not is_on_one_device(x) or x.nbytes > 2 * WORTH_A_COMPILATION:
+    kind = tuple(map(bucket_of, shape)), shape > x.shape
+    if not (is_on_one_device(x) and _history.is_rare(kind, (x.shape, shape), x.nbytes // 2)):
         return execute_bounded(_resize, (x,), {"shape": shape})
     host, shared = aligned(np.zeros, shape, x.dtype), tuple(map(slice, map(min, shape, x.shape)))
     host[shared] = np.asarray(x)[shared]

@@ -11,22 +11,25 @@ from jax.extend.backend import get_backend
 
 import apitensor as xp
 from apitensor import ragged
-from apitensor.ragged import Ragged, _programs, _resize, _room
+from apitensor._array import size_buckets
+from apitensor.ragged import Ragged, _programs, _resize, _size_buckets
+from apitensor.ragged._maxsim.checks import check_search
+from apitensor.ragged._maxsim.functions import _in_buckets
 from tests.ragged.reference import flat, matrices, random_batch
-from tests.support import assert_close, compilations
+from tests.support import assert_close, compilations, forget_sizes
 
 EXACT = {"precision": "highest"}
 
 
 @pytest.fixture(autouse=True)
-def no_size_has_been_met(monkeypatch):
-    monkeypatch.setattr(_room, "_exact_sizes", {})
+def no_size_has_been_met():
+    forget_sizes()
 
 
 @pytest.fixture
 def always_rounded(monkeypatch):
     """As late in a loop, when the sizes that are kept exact are all taken."""
-    monkeypatch.setattr(_room, "_EXACT_SIZES", 0)
+    monkeypatch.setattr(_size_buckets._history, "first", 0)
 
 
 def sequences(seed, lengths, width=3):
@@ -39,7 +42,7 @@ def scores(queries, documents):
 
 
 def test_a_reranking_loop_stops_compiling(monkeypatch):
-    monkeypatch.setattr(_room, "_EXACT_SIZES", 1)
+    monkeypatch.setattr(_size_buckets._history, "first", 1)
     random = np.random.default_rng(0)
     with compilations() as compiled:
         for seed in range(40):
@@ -48,7 +51,9 @@ def test_a_reranking_loop_stops_compiling(monkeypatch):
             batch = Ragged.from_list(jax.device_put(documents) if seed % 2 else documents)
             result = ragged.maxsim(Ragged.from_list(queries), batch, **EXACT)
             assert_close(result, scores(queries, documents), 1e-6)
-    assert len(compiled) <= 4  # Rows and documents each have one exact size and one round one.
+    # The rows of the documents have one exact size and one bucket. The scores are cut back in a few ways.
+    assert compiled.count("jit(maxsim)") <= 2
+    assert len(compiled) <= 4
 
 
 def test_an_eager_gradient_loop_stops_compiling(always_rounded):
@@ -119,21 +124,23 @@ def test_more_room_does_not_hide_offsets_that_are_past_the_end(always_rounded):
 
 def test_an_index_is_read_in_place(monkeypatch):
     index = jnp.ones((100, 3))
-    monkeypatch.setattr(_room, "WORTH_A_COMPILATION", 2 * index.nbytes)
+    monkeypatch.setattr(size_buckets, "WORTH_A_COMPILATION", 2 * index.nbytes)
+    monkeypatch.setattr(_size_buckets, "_history", size_buckets.SizeHistory(first=2, calls=256, most=4))
+    query = Ragged(jnp.ones((1, 3)), [0, 1])
 
     def copies(values):
-        return sum(_room.Room(values).rows(values) is not values for _ in range(10))
+        search = check_search("maxsim", query, Ragged(values, [0, 5]))
+        return sum(_in_buckets(search, paired=False)[1].documents is not values for _ in range(10))
 
     assert copies(index) == 0
     assert [copies(jnp.ones((rows, 3))) for rows in (99, 98)] == [0, 2]
-    monkeypatch.setattr(_room, "_EXACT_SIZES", 0)
+    monkeypatch.setattr(_size_buckets._history, "first", 0)
     assert copies(jnp.ones((201, 3))) == 0
 
 
 def test_the_programs_for_sizes_that_cannot_be_rounded_do_not_pile_up(monkeypatch):
     monkeypatch.setattr(_programs, "_program", functools.lru_cache(1)(_programs._program.__wrapped__))
-    monkeypatch.setattr(_room, "WORTH_A_COMPILATION", 0)
-    monkeypatch.setattr(_resize, "WORTH_A_COMPILATION", 0)
+    monkeypatch.setattr(size_buckets, "WORTH_A_COMPILATION", 0)
 
     def programs_after(rows):
         assert Ragged(np.ones(rows, "int8"), [0, rows]).to_padded(rows).tolist() == [[1] * rows]
@@ -158,3 +165,80 @@ def test_a_long_list_of_jax_arrays_compiles_nothing():
         r = Ragged.from_list(on_device, capacity=4001)
     assert (compiled, r.values.dtype, r.values.device) == ([], "float32", jax.devices()[-1])
     assert np.array_equal(r.values, np.concatenate([*parts[:-1], on_device[-1], np.zeros((1, 3))]))
+
+
+@pytest.mark.parametrize(("method", "rows"), [("sum", 140), ("softmax", 1050)])
+def test_a_sum_has_the_same_bits_padded_as_at_its_own_size(path, method, rows, monkeypatch):
+    """At these sizes, a kernel that was planned for the rows at hand would use other threads than for their bucket."""
+    r = Ragged(np.random.default_rng(0).standard_normal((rows, 8), "float32"), [0, 1, 3, 3, 9, 20, 50, 51, rows])
+
+    def bits():
+        return np.asarray(jax.tree.leaves(getattr(r, method)())[0]).tobytes()
+
+    fresh = bits()
+    forget_sizes()
+    monkeypatch.setattr(_size_buckets._history, "first", 0)
+    assert bits() == fresh
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "r.mean()",
+        "r.softmax().values",
+        "(r @ w[:, 0]).values",
+        "ragged.maxsim(r, r)",
+        "ragged.maxsim_topk(r, ragged.quantize(r, bits=1), 3)[0]",
+        "ragged.match_matrix(r, w, r).values",
+        "ragged.match_topk(r, w, r, (2,)).values",
+        "jax.grad(lambda s: (r * s).values.sum())(w[0, 0])",
+    ],
+)
+def test_no_sum_is_computed_at_a_size_that_depends_on_earlier_calls(call, monkeypatch):
+    random = np.random.default_rng(0)
+    r = Ragged(random.standard_normal((21, 40), "float32"), [0, 1, 3, 3, 9, 21])
+    names = {"jax": jax, "ragged": ragged, "r": r, "w": jnp.asarray(random.standard_normal((40, 1, 40), "float32"))}
+    fresh = np.asarray(eval(call, names)).tobytes()
+    forget_sizes()
+    monkeypatch.setattr(_size_buckets._history, "first", 0)
+    assert np.asarray(eval(call, names)).tobytes() == fresh
+
+
+def test_a_size_that_keeps_coming_is_padded_on_its_device():
+    x = jnp.ones((77, 5), "int8")
+    with compilations() as compiled:
+        results = [_resize.resized(x, 78) for _ in range(40)]
+    assert compiled == ["jit(resize)"]
+    assert results[0].tolist() == results[-1].tolist() == [[1] * 5] * 77 + [[0] * 5]
+
+
+@pytest.mark.parametrize("convert", [jnp.asarray, xp.asarray])
+def test_reading_the_sequences_and_lengths_of_ever_new_batches_compiles_a_handful(convert):
+    random, batches = np.random.default_rng(0), []
+    for count in range(2, 32):
+        parts = sequences(count, random.integers(0, 60, count))
+        batches.append((parts, Ragged.from_lengths(convert(np.concatenate(parts)), list(map(len, parts)))))
+    with compilations() as compiled:
+        for parts, r in batches:
+            assert [x.tolist() for x in r] == [x.tolist() for x in parts]
+            assert r.lengths.tolist() == list(map(len, parts))
+    assert len(compiled) <= 3
+
+
+def test_reading_the_documents_of_an_index_compiles_a_handful():
+    parts = [np.full((length, 2), length, "float32") for length in range(70)]
+    index = ragged.quantize(Ragged.from_list(parts), bits=1)
+    with compilations() as compiled:
+        assert [x.tolist() for x in index] == [x.tolist() for x in parts]
+        assert index.lengths.tolist() == list(range(70))
+    assert len(compiled) <= 3
+
+
+def test_a_search_for_every_k_compiles_a_handful():
+    queries, documents = sequences(0, [2, 3]), sequences(1, [2] * 50)
+    order = np.argsort(-scores(queries, documents), axis=1)
+    operands = Ragged.from_list(queries), Ragged.from_list(documents)
+    with compilations() as compiled:
+        for k in range(1, 51):
+            assert ragged.maxsim_topk(*operands, k, **EXACT)[1].tolist() == order[:, :k].tolist()
+    assert len(compiled) <= 5

@@ -7,6 +7,7 @@ import pytest
 
 import apitensor as xp
 from apitensor.ragged import Ragged, maxsim
+from apitensor.ragged._maxsim import xla
 from tests.ragged.reference import TOLERANCE, numpy_maxsim, random_rows
 from tests.support import KERNEL_PATH, assert_close
 
@@ -168,3 +169,25 @@ def test_the_xla_path_needs_little_memory_for_many_documents():
 def test_the_error_names_the_cause(documents, paired, error, message):
     with pytest.raises(error, match=message):
         maxsim(Ragged(np.ones((1, 2)), [0, 1]), documents, paired=paired)
+
+
+def test_a_long_document_among_short_ones_keeps_no_others_waiting():
+    lengths, width = np.array([3, 2500, 0, 40, 700, *[5] * 27]), 4
+    shared, turns = xla._steps(jnp.asarray(-(-lengths // xla.TILE)))
+    assert shared + turns[-1] <= 6  # of 32 tiles each, for 131 tiles. The longest document has 79.
+    random = np.random.default_rng(0)
+    query, rows = random.integers(-3, 4, (3, width)), random.integers(-30, 31, (lengths.sum(), width))
+    products = [query @ x.T for x in np.split(rows, np.cumsum(lengths)[:-1])]
+    expected = np.zeros(rows.shape)
+    for start, x in zip(np.cumsum(lengths) - lengths, products, strict=True):
+        if x.size:
+            np.add.at(expected, start + x.argmax(1), query)
+
+    def score(rows):
+        sides = Ragged(jnp.float32(query), [0, 3]), Ragged.from_lengths(rows, lengths)
+        return maxsim(*sides, empty=0)[0]
+
+    with xp.implementation("xla"):
+        scores, pull_back = jax.vjp(score, jnp.float32(rows))
+        assert pull_back(jnp.ones_like(scores))[0].tolist() == expected.tolist()
+    assert scores.tolist() == [x.max(1).sum() if x.size else 0 for x in products]

@@ -9,7 +9,8 @@ import pytest
 
 import apitensor as xp
 from apitensor import ragged
-from apitensor.ragged import Quantized, Ragged, _room, quantize
+from apitensor._array.size_buckets import SizeHistory
+from apitensor.ragged import Quantized, Ragged, _size_buckets, quantize
 from apitensor.ragged._quantized import rounding
 from tests.ragged.reference import numpy_best, numpy_dequantized, numpy_maxsim, random_rows
 from tests.support import assert_close, compilations
@@ -76,8 +77,7 @@ def test_a_saved_index_is_not_read_as_one_of_other_bits(tmp_path):
 
 
 def test_eager_searches_of_a_growing_index_stop_compiling(monkeypatch):
-    monkeypatch.setattr(_room, "_exact_sizes", {})
-    monkeypatch.setattr(_room, "_EXACT_SIZES", 0)
+    monkeypatch.setattr(_size_buckets, "_history", SizeHistory(first=0, calls=256, most=4))
 
     def check(count):
         queries = Ragged(np.float32([[1], [-1]]), [0, 1, 2])

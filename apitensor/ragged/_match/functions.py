@@ -14,13 +14,13 @@ from apitensor._array.operands import concrete
 from apitensor._descriptions.pairs import PairShape
 from apitensor._formula.scalar_function import ScalarFunction
 from apitensor._primitive.report import report_unless
-from apitensor.ragged._checks import check_operands, resolve_precision, trace_activation, with_room
+from apitensor.ragged._checks import check_operands, in_buckets, resolve_precision, trace_activation
 from apitensor.ragged._match import rules
 from apitensor.ragged._match.matches import Matches, assemble_matches
 from apitensor.ragged._offsets import check_count, entries_fit, report_offsets
 from apitensor.ragged._ragged import Ragged
 from apitensor.ragged._resize import resized
-from apitensor.ragged._room import Room
+from apitensor.ragged._size_buckets import SizeBuckets
 
 
 def match_matrix(
@@ -56,13 +56,13 @@ def match_matrix(
     check_count("match_matrix", "the size of the result", size)
     shape = PairShape(weights.shape[1], len(x_values), len(y_values), size)
     function, captured = trace_activation("match_matrix", activation, x_values, y_values)
-    room = Room(*operands)
+    buckets = SizeBuckets(*operands, sums=True)
     options = {
-        "size": room.size("entries", size, x_values.dtype.itemsize),
+        "size": buckets.size("entries", size, x_values.dtype.itemsize),
         "activation": function,
         "precision": precision,
     }
-    values = resized(room.execute(_match_matrix, (*with_room(room, *operands), *captured), options), size)
+    values = resized(buckets.execute(_match_matrix, (*in_buckets(buckets, *operands), *captured), options), size)
     return assemble_matches(shape, (wrap_like(values, x.values, w, y.values), x_offsets, y_offsets))
 
 

@@ -15,9 +15,9 @@ from apitensor._array.operands import concrete
 from apitensor._descriptions.pairs import PairShape
 from apitensor.ragged import _padding
 from apitensor.ragged._building import check_width
-from apitensor.ragged._offsets import as_filler, running_total, sequence_index
-from apitensor.ragged._resize import block, resized
-from apitensor.ragged._room import Room, ends_past
+from apitensor.ragged._offsets import as_filler, sequence_index
+from apitensor.ragged._resize import block, on_host_if_eager, resized
+from apitensor.ragged._size_buckets import SizeBuckets, ends_past
 
 
 class Matches:
@@ -41,8 +41,12 @@ class Matches:
     @property
     def offsets(self) -> Any:
         """Where each pair's entries start in `values`, and where the last one's end."""
-        entries = self._shape.entries(jnp.diff(self._x_offsets), jnp.diff(self._y_offsets))
-        return wrap_like(running_total(entries), self._values)
+
+        def starts(space: Any, x_offsets: Any, y_offsets: Any) -> Any:
+            entries = self._shape.entries(space.diff(x_offsets), space.diff(y_offsets))
+            return space.cumsum(space.pad(entries, (1, 0)), dtype=jnp.int32)
+
+        return wrap_like(on_host_if_eager(starts, self._x_offsets, self._y_offsets), self._values)
 
     def to_padded(self, rows: int, columns: int, *, fill: Any = 0) -> Any:
         """The matrices as one array of shape ``[B, T, rows, columns]``, with ``fill`` around each."""
@@ -50,24 +54,28 @@ class Matches:
         check_width("rows", rows, self._x_offsets)
         check_width("columns", columns, self._y_offsets)
         channels, dtype = self._shape.channels, self._values.dtype
-        room, operands, shape = self._with_room(results_each=channels * rows * columns)
+        buckets, operands, shape = self._in_buckets(results_each=channels * rows * columns)
         line_bytes = len(self) * channels * dtype.itemsize
         sides = {
-            "rows": room.size("width", rows, columns * line_bytes),
-            "columns": room.size("width", columns, rows * line_bytes),
+            "rows": buckets.size("width", rows, columns * line_bytes),
+            "columns": buckets.size("width", columns, rows * line_bytes),
         }
         operands = (*operands, as_filler("to_padded", "fill", fill, dtype))
-        padded = room.execute(_padding.matches_to_padded, operands, {"shape": shape, **sides})
+        padded = buckets.execute(_padding.matches_to_padded, operands, {"shape": shape, **sides})
         return wrap_like(resized(padded, len(self), channels, rows, columns), self._values, fill)
 
-    def _with_room(self, results_each: int = 1) -> tuple[Room, tuple[Any, ...], PairShape]:
+    def _in_buckets(
+        self, results_each: int = 1, *, sums: bool = False
+    ) -> tuple[SizeBuckets, tuple[Any, ...], PairShape]:
         """The values and both offsets, and their shape, at the sizes to compute with."""
         values, offsets, shape = unwrap(self._values), (self._x_offsets, self._y_offsets), self._shape
-        room = Room(values, *offsets, exact=self._overflows())
-        values, row_bytes = room.rows(values), shape.channels * values.dtype.itemsize
-        x_capacity, y_capacity = (room.size("rows", rows, row_bytes) for rows in (shape.x_capacity, shape.y_capacity))
-        roomy = PairShape(shape.channels, x_capacity, y_capacity, len(values))
-        return room, (values, *room.offsets(*offsets, results_each=results_each)), roomy
+        buckets = SizeBuckets(values, *offsets, sums=sums, exact=self._overflows())
+        values, row_bytes = buckets.rows(values), shape.channels * values.dtype.itemsize
+        x_capacity, y_capacity = (
+            buckets.size("rows", rows, row_bytes) for rows in (shape.x_capacity, shape.y_capacity)
+        )
+        rounded = PairShape(shape.channels, x_capacity, y_capacity, len(values))
+        return buckets, (values, *buckets.offsets(*offsets, results_each=results_each)), rounded
 
     def _overflows(self) -> bool:
         """Whether concrete offsets ask for more than there is, as those that came out of `jit` may."""

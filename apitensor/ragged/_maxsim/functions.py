@@ -10,6 +10,7 @@ from jax import lax
 from apitensor._array.arguments import as_count
 from apitensor._array.boundary import ArrayLike, wrap_like
 from apitensor._array.dtypes import working_dtype
+from apitensor._array.execution import is_traced
 from apitensor._descriptions.search import PADDING, Search
 from apitensor._primitive.report import report_unless
 from apitensor.ragged._checks import check_paired, resolve_precision
@@ -19,8 +20,11 @@ from apitensor.ragged._offsets import check_count, missing_unless, report_offset
 from apitensor.ragged._quantized.quantized import Quantized
 from apitensor.ragged._ragged import Ragged
 from apitensor.ragged._resize import resized
-from apitensor.ragged._room import Room
+from apitensor.ragged._size_buckets import SizeBuckets
 from apitensor.ragged._topk.rules import pool_products
+
+_FEW_DOCUMENTS = 1024  # Beyond these, the time that spare ones take matters more than the number of programs.
+_COST_OF_A_DOCUMENT = 256  # as so many results, which keeps the offsets of a large index from being copied
 
 
 def maxsim(
@@ -54,11 +58,9 @@ def maxsim(
         check_paired("maxsim", queries=queries, documents=documents)
     elif candidates is not None:
         search = search.replace(candidates=checks.check_candidates(candidates, search))
-    room = Room(*jax.tree.leaves(search))
+    buckets, rounded = _in_buckets(search, paired=paired)
     counts = [search.query_count] if paired else [search.query_count, search.documents_per_query]
-    scores = _execute(
-        room, _maxsim, (_with_room(room, search, paired), filler), paired=bool(paired), precision=precision
-    )
+    scores = _execute(buckets, _maxsim, (rounded, filler), paired=bool(paired), precision=precision)
     return wrap_like(resized(scores, *counts), queries.values, documents.offsets, candidates, empty)
 
 
@@ -82,36 +84,44 @@ def maxsim_topk(
     search, k = checks.check_search("maxsim_topk", queries, documents), as_count("maxsim_topk", "k", k, 1)
     check_count("maxsim_topk", "k times the number of queries", k * max(search.query_count, 1))
     allowed = None if mask is None else checks.check_mask(mask, search)
-    room = Room(*jax.tree.leaves((search, allowed)))
-    roomy = _with_room(room, search, paired=False)
+    buckets, rounded = _in_buckets(search, allowed, paired=False)
     if allowed is not None:
-        allowed = resized(allowed, *(roomy.query_count, roomy.document_count)[-allowed.ndim :])
-    results = _execute(room, _maxsim_topk, (roomy, allowed), k=k, precision=precision)
-    scores, ids = (wrap_like(resized(x, len(queries)), queries.values, documents.offsets, mask) for x in results)
+        allowed = resized(allowed, *(rounded.query_count, rounded.document_count)[-allowed.ndim :])
+    # The best k start any longer list. A derivative would reach the rest of that too, where 0 times infinity is NaN.
+    places = k if is_traced(search) else buckets.size("places", k, 8 * rounded.query_count, smallest=16)
+    results = _execute(buckets, _maxsim_topk, (rounded, allowed), k=places, precision=precision)
+    scores, ids = (wrap_like(resized(x, len(queries), k), queries.values, documents.offsets, mask) for x in results)
     return scores, ids
 
 
-def _with_room(room: Room, search: Search, paired: bool) -> Search:
+def _in_buckets(search: Search, *others: Any, paired: bool) -> tuple[SizeBuckets, Search]:
+    operands = jax.tree.leaves((search, others))
+    buckets = SizeBuckets(*operands, sums=True)
     queries, count, per_query = (
-        room.rows(search.queries, tight=not paired),
+        buckets.rows(search.queries, tight=not paired),
         search.query_count,
         search.documents_per_query,
     )
-    documents, candidates = room.rows(search.documents), search.candidates
+    # No sum runs along the rows of the documents, so an index that is searched again and again is read in place.
+    documents, candidates = SizeBuckets(*operands).rows(search.documents), search.candidates
     if paired:
-        offsets = room.offsets(search.query_offsets, search.document_offsets)
+        offsets = buckets.offsets(search.query_offsets, search.document_offsets)
     else:
-        offsets = room.offsets(search.query_offsets, results_each=per_query)
-        offsets += room.offsets(search.document_offsets, results_each=count if candidates is None else 1)
+        offsets = buckets.offsets(search.query_offsets, results_each=per_query)
+        each = max(count if candidates is None else 1, _COST_OF_A_DOCUMENT)
+        is_large = search.document_count > _FEW_DOCUMENTS
+        offsets += buckets.offsets(search.document_offsets, results_each=each, tight=is_large)
     if candidates is not None:
-        candidates = checks.padded_ids(candidates, len(offsets[0]) - 1, room.size("candidates", per_query, 4 * count))
+        candidates = checks.padded_ids(
+            candidates, len(offsets[0]) - 1, buckets.size("candidates", per_query, 4 * count)
+        )
     scales = None if search.scales is None else resized(search.scales, len(documents))
-    return Search(queries, documents, offsets[0], offsets[1], scales, candidates, search.bits)
+    return buckets, Search(queries, documents, offsets[0], offsets[1], scales, candidates, search.bits)
 
 
-def _execute(room: Room, formula: Any, operands: tuple[Any, ...], **options: Any) -> Any:
+def _execute(buckets: SizeBuckets, formula: Any, operands: tuple[Any, ...], **options: Any) -> Any:
     leaves, tree = jax.tree.flatten(operands)
-    return room.execute(formula, leaves, {"tree": tree, **options})
+    return buckets.execute(formula, leaves, {"tree": tree, **options})
 
 
 def _prepared(function: str, search: Search) -> Search:

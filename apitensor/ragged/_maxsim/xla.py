@@ -16,7 +16,7 @@ from apitensor._array.extremes import maximum, restore_nan
 from apitensor._descriptions.codes import unpack
 from apitensor._descriptions.search import PADDING, Search
 from apitensor.ragged._match.xla import TILE, gather_rows
-from apitensor.ragged._offsets import locate, missing_unless, pairs_hold, take_rows
+from apitensor.ragged._offsets import locate, missing_unless, pairs_hold, running_total, take_rows
 
 # Tuned on a CPU, on the benchmark's workloads: a tile's rows and products stay in the cache.
 _MOST_DOCUMENTS, _MOST_CANDIDATES = 32, 8
@@ -113,6 +113,25 @@ def _of_candidates(search: Search, lengths: jax.Array, results: list[jax.Array],
     return lax.fori_loop(0, search.query_count, score_query, results)
 
 
+def _steps(tiles: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The fewest steps for a group of documents with these numbers of tiles.
+
+    First come shared steps, with a tile of each document. Then those with tiles left take turns to have whole steps to
+    themselves, or one long document would keep all the others waiting. The turns are given as offsets.
+    """
+    turns = -(-jnp.maximum(tiles[None] - tiles[:, None], 0) // len(tiles))  # if each one's tiles were the shared steps
+    best = jnp.argmin(tiles + turns.sum(1, dtype=jnp.int32))
+    return tiles[best], running_total(turns[best])
+
+
+def _best(products: jax.Array, rows: jax.Array, with_winners: bool) -> list[jax.Array]:
+    """The largest along axis 1, and if wanted the first of ``rows`` that has it."""
+    top = restore_nan(products.max(axis=1), products, (1,))
+    if not with_winners:
+        return [top]
+    return [top, jnp.take_along_axis(rows, products.argmax(axis=1, keepdims=True), axis=1, mode="clip")[:, 0]]
+
+
 def _token_maxima(
     search: Search, tokens: jax.Array, ids: jax.Array, lengths: jax.Array, with_winners: bool, precision: Any
 ) -> list[jax.Array]:
@@ -126,16 +145,22 @@ def _token_maxima(
         codes = unpack(take_rows(search.documents, rows, rows >= 0), search.bits)[..., : tokens.shape[1]]
         return multiply(codes.astype(tokens.dtype), tokens) * gather_rows(search.scales, rows)[..., None]
 
-    def add_tile(step: jax.Array, best: list[jax.Array]) -> list[jax.Array]:
+    def add_tiles(step: jax.Array, best: list[jax.Array]) -> list[jax.Array]:
+        slots, is_shared = lax.iota(jnp.int32, len(ids))[:, None], step < shared
+        owner, turn = locate(turns, step - shared)
+        members = jnp.where(is_shared, slots[:, 0], owner)
+        tiles = jnp.where(is_shared, step, shared + turn * len(ids) + slots)
         # Past its end a document repeats its last row, which changes no maximum.
-        rows = starts + jnp.minimum(step * TILE + lax.iota(jnp.int32, TILE), lengths - 1)
-        products = products_of(rows)
-        top = restore_nan(products.max(axis=1), products, (1,))
-        winners = [jnp.take_along_axis(rows, products.argmax(axis=1), axis=1, mode="clip") for _ in best[1:]]
-        better = (top > best[0]) | (step == 0)
-        return [maximum(top, best[0]), *(jnp.where(better, *both) for both in zip(winners, best[1:], strict=True))]
+        rows = starts[members] + jnp.minimum(tiles * TILE + lax.iota(jnp.int32, TILE), lengths[members] - 1)
+        found = _best(products_of(rows), rows[..., None], with_winners)
+        of_owner = _best(found[0][None], found[-1][None], with_winners)
+        top, *winners = (jnp.where(is_shared, *both) for both in zip(found, of_owner, strict=True))
+        takes_part = is_shared | (slots == owner)
+        better = takes_part & ((top > best[0]) | (tiles[0] == 0))
+        top = jnp.where(takes_part, maximum(top, best[0]), best[0])
+        return [top, *(jnp.where(better, *both) for both in zip(winners, best[1:], strict=True))]
 
-    shape = (len(ids), len(tokens))
+    shape, (shared, turns) = (len(ids), len(tokens)), _steps(-(-lengths[:, 0] // TILE))
     nothing = [jnp.full(shape, -jnp.inf, tokens.dtype), jnp.zeros(shape, jnp.int32)][: 1 + with_winners]
-    maxima, *winners = lax.fori_loop(0, -(-lengths.max() // TILE), add_tile, nothing)
+    maxima, *winners = lax.fori_loop(0, shared + turns[-1], add_tiles, nothing)
     return [jnp.where(lengths > 0, maxima, -jnp.inf), *winners]

@@ -6,21 +6,24 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import GetAttrKey
 
 from apitensor._array.arguments import as_int, check_choice
 from apitensor._array.boundary import unwrap, updated_in_place, wrap_like
 from apitensor._array.intake import as_jax
+from apitensor._array.size_buckets import bucket_of
 from apitensor._stored_form import STORED_FORMS, Place, StoredForm
 from apitensor.ragged._checks import check_sequences
 from apitensor.ragged._offsets import selected_ids, sequence_index
 from apitensor.ragged._quantized import rounding
 from apitensor.ragged._ragged import IntegersLike, Ragged
-from apitensor.ragged._resize import resized
-from apitensor.ragged._room import Room
+from apitensor.ragged._resize import lengths_of, resized
 from apitensor.ragged._segments.rows import Rows
+from apitensor.ragged._size_buckets import SizeBuckets
 
 _BITS = (8, 4, 1)
+_USUAL_DOCUMENT = 256  # rows, up to which one program reads any document
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -58,7 +61,7 @@ class Quantized:
     @property
     def lengths(self) -> Any:
         """The number of rows in each sequence."""
-        return wrap_like(jnp.diff(self._offsets), self._codes)
+        return wrap_like(lengths_of(self._offsets), self._codes)
 
     @property
     def bits(self) -> int:
@@ -78,10 +81,10 @@ class Quantized:
     def dequantize(self) -> Ragged:
         """The rows that the codes stand for, in the dtype of the scales: float32 or wider."""
         codes, scales, offsets = check_quantized("dequantize", "the index", self)
-        room = Room(codes, scales, offsets)
-        roomy = room.rows(codes, results_each=self._width)
-        operands = (roomy, resized(scales, len(roomy)), *room.offsets(offsets))
-        values = room.execute(rounding.dequantize, operands, {"bits": self._bits, "width": self._width})
+        buckets = SizeBuckets(codes, scales, offsets)
+        rounded = buckets.rows(codes, results_each=self._width)
+        operands = (rounded, resized(scales, len(rounded)), *buckets.offsets(offsets))
+        values = buckets.execute(rounding.dequantize, operands, {"bits": self._bits, "width": self._width})
         return Ragged.tree_unflatten(None, (wrap_like(resized(values, len(codes)), self._codes), offsets))
 
     def take(self, ids: IntegersLike, *, capacity: int | None = None) -> Quantized:
@@ -98,7 +101,11 @@ class Quantized:
         """A `Quantized` for a slice, ids or a mask; for an integer, that sequence's rows, dequantized."""
         if (ids := selected_ids("Quantized", index, self._offsets)) is not None:
             return self.take(ids)
-        return self.take([sequence_index("Quantized", index, self._offsets)]).dequantize().values
+        index = sequence_index("Quantized", index, self._offsets)
+        start, end = np.asarray(self._offsets)[index : index + 2].tolist()
+        capacity = bucket_of(end - start, _USUAL_DOCUMENT)
+        rows = self.take([index], capacity=capacity).dequantize().values
+        return wrap_like(resized(unwrap(rows), end - start), rows)
 
     def __len__(self) -> int:
         return self._offsets.shape[-1] - 1
@@ -147,8 +154,8 @@ def quantize(documents: Ragged, *, bits: int = 8) -> Quantized:
     if isinstance(bits, bool):
         raise TypeError(f"quantize: bits is {bits}; it must be one of 8, 4, 1")
     check_choice("quantize", "bits", bits := as_int("quantize", "bits", bits), _BITS)
-    room = Room(values, offsets)
-    results = room.execute(rounding.quantize, (room.rows(values), *room.offsets(offsets)), {"bits": bits})
+    buckets = SizeBuckets(values, offsets, sums=bits == 1)
+    results = buckets.execute(rounding.quantize, (buckets.rows(values), *buckets.offsets(offsets)), {"bits": bits})
     parts = (wrap_like(resized(x, len(values)), documents.values) for x in results)
     return Quantized.tree_unflatten((bits, values.shape[1]), (*parts, offsets))
 

@@ -15,8 +15,8 @@ from apitensor._primitive.report import report_unless
 from apitensor._standard import elementwise_formulas
 from apitensor.ragged._offsets import map_rows, missing_unless, offsets_hold, report_offsets
 from apitensor.ragged._resize import resized
-from apitensor.ragged._room import Room
 from apitensor.ragged._segments.rows import Rows
+from apitensor.ragged._size_buckets import SizeBuckets
 
 # These are left to the operators of `Array`, which compare integers with floats exactly.
 _COMPARISONS = {
@@ -63,10 +63,10 @@ def with_constant(name: str, rows: Rows, other: Any, *, reflected: bool) -> jax.
 
 def _compare(name: str, rows: Rows, other: Any) -> jax.Array:
     """A Python number would be rounded on its way into a program, so only the spare rows are cleared in one."""
-    room = Room(rows.values, rows.offsets)
-    values, offsets = rows.with_room(room)
+    buckets = SizeBuckets(rows.values, rows.offsets)
+    values, offsets = rows.in_buckets(buckets)
     flags = unwrap(_COMPARISONS[name](wrap(values), other))
-    return resized(room.execute(_unary, (flags, offsets), {"name": "astype", "dtype": bool_}), len(rows.values))
+    return resized(buckets.execute(_unary, (flags, offsets), {"name": "astype", "dtype": bool_}), len(rows.values))
 
 
 def with_rows(name: str, rows: Rows, other: Rows) -> jax.Array:
@@ -84,10 +84,10 @@ def with_rows(name: str, rows: Rows, other: Rows) -> jax.Array:
             f"{name}: the operands have offsets[{at}] {rows.known[at]} and {other.known[at]}; they must be equal"
         )
     _check_rows_broadcast(name, rows.values.shape[1:], other.values.shape[1:])
-    room = Room(*rows[:2], *other[:2])
-    operands = room.rows(rows.values), room.rows(other.values), *room.offsets(rows.offsets, other.offsets)
+    buckets = SizeBuckets(*rows[:2], *other[:2])
+    operands = buckets.rows(rows.values), buckets.rows(other.values), *buckets.offsets(rows.offsets, other.offsets)
     options = {"name": name, "dtype": _result_dtype(name, rows.values, other.values)}
-    return resized(room.execute(_with_rows, operands, options), len(rows.values))
+    return resized(buckets.execute(_with_rows, operands, options), len(rows.values))
 
 
 def matmul(rows: Rows, w: Any) -> jax.Array:
@@ -96,7 +96,8 @@ def matmul(rows: Rows, w: Any) -> jax.Array:
         raise ValueError(
             f"matmul: w has shape {w.shape}; it must be a vector or matrix whose first axis is the last of {row}"
         )
-    return rows.run(_with_constant, w, name="matmul", dtype=_result_dtype("matmul", rows.values, w), reflected=False)
+    dtype = _result_dtype("matmul", rows.values, w)
+    return rows.run(_with_constant, w, sums=True, name="matmul", dtype=dtype, reflected=False)
 
 
 def unary(name: str, rows: Rows, dtype: DType | None = None) -> jax.Array:

@@ -29,9 +29,9 @@ from apitensor.ragged._offsets import (
     running_total,
 )
 from apitensor.ragged._resize import joined, resized
-from apitensor.ragged._room import Room
 from apitensor.ragged._segments import rules
 from apitensor.ragged._segments.rows import Rows, as_matrix, in_rows_like
+from apitensor.ragged._size_buckets import SizeBuckets
 
 
 def moved(values: jax.Array, *offsets_and_ids: jax.Array, capacity: int) -> jax.Array:
@@ -52,14 +52,14 @@ def take(rows: Rows, ids: Any, capacity: int | None) -> tuple[jax.Array, Integer
         if capacity is None:
             raise TypeError("take: the ids or the offsets are traced, so capacity must be given")
         options = {"capacity": as_capacity("take", capacity, 0)}
-        return Room(exact=True).execute(_take, (rows.values, rows.offsets, ids), options)
+        return SizeBuckets(exact=True).execute(_take, (rows.values, rows.offsets, ids), options)
     lengths = np.diff(rows.known, append=rows.known[-1:])[ids]  # Padding takes the 0 at the end.
     offsets = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
-    capacity, room = as_capacity("take", capacity, int(offsets[-1])), Room(rows.values, rows.offsets)
-    (rounded,) = room.offsets(offsets.astype(np.int32))
-    operands = (*rows.with_room(room), rounded, np.pad(ids, (0, len(rounded) - len(offsets))))
-    options = {"capacity": room.size("rows", capacity, rows.width * rows.values.dtype.itemsize)}
-    return resized(room.execute(_take_checked, operands, options), capacity), offsets
+    capacity, buckets = as_capacity("take", capacity, int(offsets[-1])), SizeBuckets(rows.values, rows.offsets)
+    (rounded,) = buckets.offsets(offsets.astype(np.int32))
+    operands = (*rows.in_buckets(buckets), rounded, np.pad(ids, (0, len(rounded) - len(offsets))))
+    options = {"capacity": buckets.size("rows", capacity, rows.width * rows.values.dtype.itemsize)}
+    return resized(buckets.execute(_take_checked, operands, options), capacity), offsets
 
 
 def _take_checked(values: Any, offsets: Any, taken: jax.Array, ids: jax.Array, *, capacity: int) -> jax.Array:
@@ -98,7 +98,7 @@ def concat(parts: Sequence[Rows], capacity: int | None) -> tuple[jax.Array, Inte
     values = joined("concat", [part.values for part in parts], sum(capacities), dtype)
     operands = (values, *(part.offsets for part in parts))
     capacity = as_capacity("concat", sum(capacities) if capacity is None else capacity, 0)
-    return Room(exact=True).execute(_concat, operands, {"capacities": capacities, "capacity": capacity})
+    return SizeBuckets(exact=True).execute(_concat, operands, {"capacities": capacities, "capacity": capacity})
 
 
 def _concat(values: jax.Array, *parts: jax.Array, capacities: tuple[int, ...], capacity: int) -> Any:
@@ -131,10 +131,11 @@ def _shift(values: jax.Array, offsets: jax.Array, fill: jax.Array, *, n: int) ->
 
 def numbers(rows: Rows, name: str) -> jax.Array:
     """The ``segment_ids`` or the ``positions``."""
-    room, capacity = Room(rows.offsets), len(rows.values)
-    options = {"capacity": room.size("rows", capacity, 4), "name": name}
+    buckets, capacity = SizeBuckets(rows.offsets), len(rows.values)
+    options = {"capacity": buckets.size("rows", capacity, 4), "name": name}
     return resized(
-        room.execute(_numbers, (*room.offsets(rows.offsets), np.asarray(rows.sequences, np.int32)), options), capacity
+        buckets.execute(_numbers, (*buckets.offsets(rows.offsets), np.asarray(rows.sequences, np.int32)), options),
+        capacity,
     )
 
 

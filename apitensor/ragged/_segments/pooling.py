@@ -19,12 +19,13 @@ from apitensor._array.dtypes import (
 from apitensor._array.execution import is_traced
 from apitensor._array.intake import as_jax
 from apitensor._array.integer_parts import exact_total
+from apitensor._array.staging import is_staged, is_transformed
 from apitensor.ragged._offsets import as_filler, offsets_hold, per_row, report_offsets
 from apitensor.ragged._resize import resized
-from apitensor.ragged._room import Room
 from apitensor.ragged._segments import rules
 from apitensor.ragged._segments.formulas import Kind, Softmax, mean_of_total
 from apitensor.ragged._segments.rows import Rows, as_matrix, in_rows_like
+from apitensor.ragged._size_buckets import SizeBuckets, buckets_of
 
 _MOST_TERMS = 2.0**32  # of a sum. Terms that are divided by this cannot overflow it.
 
@@ -40,47 +41,59 @@ def reduce(kind: Kind, rows: Rows, empty: Any = None) -> jax.Array:
     dtype = {"sum": summed_dtype, "mean": floating_dtype}.get(kind, lambda dtype: dtype)(rows.values.dtype)
     is_usual = empty is None or (kind == "mean" and type(empty) in (int, float) and empty == 0)
     filler = [] if is_usual else [as_filler(kind, "empty", empty, dtype)]
-    return rows.run(_reduce, *filler, per_sequence=True, kind=kind, dtype=dtype, eager=not is_traced(rows))
+    options: dict[str, Any] = {"kind": kind, "dtype": dtype, "eager": kind == "mean" and not is_traced(rows)}
+    return rows.run(_reduce, *filler, per_sequence=True, **options, **_plan(rows))
 
 
-def _reduced(matrix: jax.Array, offsets: jax.Array, kind: Kind, dtype: DType) -> jax.Array:
-    return rules.reduce(matrix, offsets, kind=kind, dtype=dtype, with_winners=False)[0]
+def _plan(rows: Rows) -> dict[str, Any]:
+    """An eager kernel is planned for the size buckets, so that it sums in one order whether or not it is padded."""
+    if is_transformed() and (is_staged() or is_traced(rows)):
+        return {}
+    return {"planned_for": buckets_of(len(rows.values), rows.sequences)}
 
 
-def _mean(matrix: jax.Array, offsets: jax.Array, dtype: DType, eager: bool) -> jax.Array:
+def _reduced(matrix: jax.Array, offsets: jax.Array, kind: Kind, dtype: DType, **plan: Any) -> jax.Array:
+    return rules.reduce(matrix, offsets, kind=kind, dtype=dtype, with_winners=False, **plan)[0]
+
+
+def _mean(matrix: jax.Array, offsets: jax.Array, dtype: DType, eager: bool, **plan: Any) -> jax.Array:
     if matrix.dtype.kind == "i":  # Large integers of both signs cancel, so their sum must be exact.
-        sums = (_reduced(matrix, offsets, "sum", x) for x in (dtype, promote_types(matrix.dtype, int32)))
+        sums = (_reduced(matrix, offsets, "sum", x, **plan) for x in (dtype, promote_types(matrix.dtype, int32)))
         return mean_of_total(jnp.diff(offsets)[:, None], exact_total(*sums))[0]
-    result = _reduced(matrix, offsets, "mean", dtype)
+    result = _reduced(matrix, offsets, "mean", dtype, **plan)
     if not eager or rank_of(matrix.dtype) < REAL:  # As in `xp.mean`, a larger program is not slowed by the guard.
         return result
 
     def without_overflow() -> jax.Array:
-        again = _reduced(matrix.astype(working_dtype(dtype)) / _MOST_TERMS, offsets, "mean", working_dtype(dtype))
+        scaled = matrix.astype(working_dtype(dtype)) / _MOST_TERMS
+        again = _reduced(scaled, offsets, "mean", scaled.dtype, **plan)
         return jnp.where(jnp.isfinite(result) | ~jnp.isfinite(again), result, (again * _MOST_TERMS).astype(dtype))
 
     return lax.cond(jnp.isfinite(result).all(), lambda: result, without_overflow)
 
 
-def _reduce(values: Any, offsets: jax.Array, *empty: jax.Array, kind: Kind, dtype: DType, eager: bool) -> jax.Array:
+def _reduce(values: Any, offsets: jax.Array, *empty: jax.Array, kind: Kind, eager: bool, **options: Any) -> jax.Array:
     report_offsets(kind, "the offsets", offsets, len(values))
     matrix = as_matrix(values)
-    result = _mean(matrix, offsets, dtype, eager) if kind == "mean" else _reduced(matrix, offsets, kind, dtype)
+    if kind == "mean":
+        result = _mean(matrix, offsets, eager=eager, **options)
+    else:
+        result = _reduced(matrix, offsets, kind, **options)
     if empty:
         is_empty = (jnp.diff(offsets) == 0) & offsets_hold(offsets, len(values))
-        result = jnp.where(per_row(is_empty, result), empty[0].astype(dtype), result)
+        result = jnp.where(per_row(is_empty, result), empty[0].astype(result.dtype), result)
     return in_rows_like(result, values)
 
 
 def softmax(kind: Softmax, rows: Rows) -> jax.Array:
     _check_real(kind, rows.values)
-    return rows.run(_softmax, kind=kind)
+    return rows.run(_softmax, kind=kind, **_plan(rows))
 
 
-def _softmax(values: jax.Array, offsets: jax.Array, *, kind: Softmax) -> jax.Array:
+def _softmax(values: jax.Array, offsets: jax.Array, *, kind: Softmax, **plan: Any) -> jax.Array:
     report_offsets(kind, "the offsets", offsets, len(values))
     matrix = as_matrix(values).astype(floating_dtype(values.dtype))
-    return in_rows_like(rules.softmax(matrix, offsets, kind=kind), values)
+    return in_rows_like(rules.softmax(matrix, offsets, kind=kind, **plan), values)
 
 
 def broadcast(rows: Rows, per_sequence: Any) -> jax.Array:
@@ -89,10 +102,10 @@ def broadcast(rows: Rows, per_sequence: Any) -> jax.Array:
         raise ValueError(
             f"broadcast: per_sequence has shape {given.shape}; it must have {rows.sequences} rows, one a sequence"
         )
-    room, row_bytes = Room(given, rows.offsets), given.nbytes // max(len(given), 1)
-    (offsets,) = room.offsets(rows.offsets, results_each=row_bytes)
-    options = {"capacity": room.size("rows", capacity, row_bytes)}
-    return resized(room.execute(_broadcast, (resized(given, len(offsets) - 1), offsets), options), capacity)
+    buckets, row_bytes = SizeBuckets(given, rows.offsets), given.nbytes // max(len(given), 1)
+    (offsets,) = buckets.offsets(rows.offsets, results_each=row_bytes)
+    options = {"capacity": buckets.size("rows", capacity, row_bytes)}
+    return resized(buckets.execute(_broadcast, (resized(given, len(offsets) - 1), offsets), options), capacity)
 
 
 def _broadcast(given: jax.Array, offsets: jax.Array, *, capacity: int) -> jax.Array:

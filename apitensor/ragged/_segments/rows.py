@@ -1,4 +1,4 @@
-"""Sequences as the functions of this folder take them, and a call of a formula on them at rounded sizes."""
+"""Sequences as the functions of this folder take them, and a call of a formula on them in size buckets."""
 
 import math
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ import numpy as np
 from apitensor._array.execution import Formula
 from apitensor.ragged._offsets import Integers, as_integers, check_offsets, on_device
 from apitensor.ragged._resize import resized
-from apitensor.ragged._room import Room
+from apitensor.ragged._size_buckets import SizeBuckets
 
 
 class Rows(NamedTuple):
@@ -35,13 +35,15 @@ class Rows(NamedTuple):
     def width(self) -> int:
         return math.prod(self.values.shape[1:])
 
-    def with_room(self, room: Room) -> tuple[jax.Array, ...]:
-        return room.rows(self.values), *room.offsets(self.offsets, results_each=self.width)
+    def in_buckets(self, buckets: SizeBuckets) -> tuple[jax.Array, ...]:
+        return buckets.rows(self.values), *buckets.offsets(self.offsets, results_each=self.width)
 
-    def run(self, formula: Formula, *others: Any, per_sequence: bool = False, **options: Any) -> jax.Array:
+    def run(
+        self, formula: Formula, *others: Any, per_sequence: bool = False, sums: bool = False, **options: Any
+    ) -> jax.Array:
         """``formula(values, offsets, *others)``, which gives a row for each row, or else for each sequence."""
-        room = Room(self.values, self.offsets, *others)
-        result = room.execute(formula, (*self.with_room(room), *others), options)
+        buckets = SizeBuckets(self.values, self.offsets, *others, sums=sums)
+        result = buckets.execute(formula, (*self.in_buckets(buckets), *others), options)
         return resized(result, self.sequences if per_sequence else len(self.values))
 
 

@@ -66,12 +66,15 @@ def _only_first(cotangent: jax.Array, operands: Sequence[Any]) -> list[Any]:
     return [cotangent, *[None] * (len(operands) - 1)]
 
 
-def _reduce_shape(values: Any, offsets: Any, *, kind: Kind, dtype: DType, with_winners: bool) -> list[Shape]:
+def _reduce_shape(values: Any, offsets: Any, *, dtype: DType, with_winners: bool, **_: Any) -> list[Shape]:
     return [Shape((len(offsets) - 1, values.shape[1]), x) for x in (dtype, jnp.int32)[: 1 + with_winners]]
 
 
-def _reduce(path: Any, values: jax.Array, offsets: jax.Array, **params: Any) -> list[jax.Array]:
-    return path.reduce(formulas.reduction(**params), [values], offsets, _reduce_shape(values, offsets, **params))
+def _reduce(
+    path: Any, values: jax.Array, offsets: jax.Array, *, planned_for: Any = None, **params: Any
+) -> list[jax.Array]:
+    formula = formulas.reduction(**params)._replace(planned_for=planned_for)
+    return path.reduce(formula, [values], offsets, _reduce_shape(values, offsets, **params))
 
 
 def _reduce_jvp(operands: Any, tangents: Any, *, kind: Kind, dtype: DType, with_winners: bool) -> Any:
@@ -133,8 +136,9 @@ def _like_first(first: Shape, *_: Shape, **params: Any) -> Shape:
     return Shape(first.shape, first.dtype)
 
 
-def _softmax(path: Any, values: jax.Array, offsets: jax.Array, *, kind: Softmax) -> jax.Array:
-    return path.reduce_and_spread(formulas.softmax(kind, values.dtype), [values], offsets)
+def _softmax(path: Any, values: jax.Array, offsets: jax.Array, *, kind: Softmax, planned_for: Any = None) -> jax.Array:
+    formula = formulas.softmax(kind, values.dtype)._replace(planned_for=planned_for)
+    return path.reduce_and_spread(formula, [values], offsets)
 
 
 def _softmax_jvp(operands: Sequence[Any], tangents: Sequence[Any], *, kind: Softmax) -> Any:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from apitensor._array.dtypes import working_dtype
+from apitensor._array.size_buckets import bucket_of
 from apitensor._descriptions.segment_formula import Reduction, SegmentFormula, Terms
 from apitensor.ragged._offsets import grouped, missing_unless, offsets_hold, take_rows
 
@@ -26,7 +27,7 @@ def _rows(count: int) -> jax.Array:
 
 def _sums_in_turn(start: jax.Array, values: jax.Array, ids: jax.Array, offsets: jax.Array) -> jax.Array:
     """A long sum loses digits that way, so each chunk of rows within one sequence is summed by itself first."""
-    size = max(_SHORTEST_CHUNK, math.isqrt(len(values)))
+    size = max(_SHORTEST_CHUNK, math.isqrt(bucket_of(len(values))))  # the same with spare rows as without
     sums, chunks = jnp.full((len(offsets) - 1, values.shape[1]), start), len(values) // size
     owners, last = (ids[first : chunks * size : size] for first in (0, size - 1))
     is_whole = (owners == last) & (owners < len(sums))

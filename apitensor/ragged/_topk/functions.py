@@ -11,13 +11,13 @@ from apitensor._array.arguments import as_ints
 from apitensor._array.boundary import ArrayLike, wrap_like
 from apitensor._descriptions.pairs import PairShape
 from apitensor._formula.scalar_function import ScalarFunction
-from apitensor.ragged._checks import check_operands, resolve_precision, trace_activation, with_room
+from apitensor.ragged._checks import check_operands, in_buckets, resolve_precision, trace_activation
 from apitensor.ragged._match.matches import Matches
 from apitensor.ragged._match.projection import project_real_rows
 from apitensor.ragged._offsets import report_offsets
 from apitensor.ragged._ragged import Ragged
 from apitensor.ragged._resize import resized
-from apitensor.ragged._room import Room
+from apitensor.ragged._size_buckets import SizeBuckets
 from apitensor.ragged._topk.rules import pool_matrices, pool_products
 
 
@@ -36,8 +36,8 @@ def topk_mean(m: Matches, ks: Sequence[int]) -> Ragged:
     if not isinstance(m, Matches):
         raise TypeError(f"topk_mean: m is of type {type(m).__name__}; it must be the Matches that match_matrix returns")
     ks = _check_ks("topk_mean", ks)
-    room, operands, shape = m._with_room()
-    pooled = resized(room.execute(_topk_mean, operands, {"shape": shape, "ks": ks}), m._shape.x_capacity)
+    buckets, operands, shape = m._in_buckets(sums=True)
+    pooled = resized(buckets.execute(_topk_mean, operands, {"shape": shape, "ks": ks}), m._shape.x_capacity)
     return Ragged.tree_unflatten(None, (wrap_like(pooled, m.values), m._x_offsets))
 
 
@@ -62,8 +62,8 @@ def match_topk(
     x_values, _, y_values, x_offsets, _ = operands
     function, captured = trace_activation("match_topk", activation, x_values, y_values)
     options = {"ks": _check_ks("match_topk", ks), "activation": function, "precision": precision}
-    room = Room(*operands)
-    pooled = resized(room.execute(_match_topk, (*with_room(room, *operands), *captured), options), len(x_values))
+    buckets = SizeBuckets(*operands, sums=True)
+    pooled = resized(buckets.execute(_match_topk, (*in_buckets(buckets, *operands), *captured), options), len(x_values))
     return Ragged.tree_unflatten(None, (wrap_like(pooled, x.values, w, y.values), x_offsets))
 
 

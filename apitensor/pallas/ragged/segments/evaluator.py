@@ -136,8 +136,8 @@ class Evaluator:
     def levels(self, prepass: Prepass, values: Sequence[jax.Array]) -> list[list[jax.Array]]:
         """Launch the levels: the totals of each chunk of a long sequence, of each group of those, and so on."""
         levels: list[list[jax.Array]] = []
-        units = self.teams.chunks
-        while units and (not levels or len(levels[-1][0]) > _MOST_UNGROUPED):
+        units, planned = self.teams.chunks, self.teams.planned_for[0] // self.teams.chunk
+        while units and (not levels or planned // _GROUP ** (len(levels) - 1) > _MOST_UNGROUPED):
             levels.append(self._level(prepass, levels[-1] if levels else values, units, len(levels)))
             units //= _GROUP
         return levels

@@ -36,7 +36,9 @@ _SHORT_STEPS = 8  # for sequences so short that one thread takes all their rows
 
 
 def _plan(formula: SegmentFormula, rows: Any, offsets: jax.Array) -> Teams:
-    teams = Teams.plan(rows, len(offsets) - 1, _AGAIN if formula.weigh or formula.spread else _ONCE)
+    teams = Teams.plan(
+        rows, len(offsets) - 1, _AGAIN if formula.weigh or formula.spread else _ONCE, formula.planned_for
+    )
     short = teams.tuning._replace(steps=_SHORT_STEPS, stashed=(0, 0))
     return dataclasses.replace(teams, tuning=short) if teams.depth == 1 else teams
 

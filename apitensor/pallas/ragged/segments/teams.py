@@ -107,19 +107,22 @@ class Teams:
     across: int  # threads along a row
     depth: int  # rows that a team's threads take side by side
     tuning: Tuning
+    planned_for: tuple[int, int]  # the capacity and the number of sequences that the order of the sums follows from
 
     @classmethod
-    def plan(cls, rows: Any, sequences: int, tuning: Tuning) -> "Teams":
+    def plan(cls, rows: Any, sequences: int, tuning: Tuning, planned_for: tuple[int, int] | None = None) -> "Teams":
         """``rows`` has the shape of the rows, and the widest of the dtypes in which they are moved."""
         capacity, width = rows.shape
         length = min(_LONGEST_VECTOR, VECTOR_BYTES // rows.dtype.itemsize, width & -width)
         across = min(tuning.across, power_of_two_from(width // length))
-        depth = min(THREADS // across, power_of_two_from(capacity // (max(sequences, 1) * tuning.usual)))
-        return cls(capacity, sequences, width, length, across, depth, tuning)
+        planned = planned_for or (capacity, sequences)
+        depth = min(THREADS // across, power_of_two_from(planned[0] // (max(planned[1], 1) * tuning.usual)))
+        return cls(capacity, sequences, width, length, across, depth, tuning, planned)
 
     @property
     def _has_many_long(self) -> bool:
-        return self.capacity > self.sequences * self.depth * _USUAL_CHUNK
+        capacity, sequences = self.planned_for
+        return capacity > sequences * self.depth * _USUAL_CHUNK
 
     @property
     def chunk(self) -> int:
