@@ -20,6 +20,13 @@ CPU_INVERTS_BROADCASTS = jax.__version_info__ < (0, 12, 2)  # a / b is a * (1 / 
 CPU_OVERWRITES_SOURCES = jax.__version_info__ < (0, 12, 2)  # of a write, if they read its target in another shape
 CPU_FUSES_ACROSS_BARRIERS = jax.__version_info__ < (0, 11, 2)
 CPU_WIDENS_BEFORE_LOOPS = jax.__version_info__ < (0, 11, 2)  # all of a bfloat16 array that a loop reads a part of
+# What `custom_jvp`, `custom_vjp` and `checkpoint` become with flags such as `jax_custom_jvp3`, JAX's coming defaults.
+HIGH_LEVEL_CALL = "call_hi_primitive"
+
+
+def expand_high_level_call(primitive: Primitive, params: dict[str, Any], *operands: jax.Array) -> list[jax.Array]:
+    """Run the function that it stands for."""
+    return primitive.to_lojax(*operands, **params)  # type: ignore[attr-defined]
 
 
 def exported_platforms(context: mlir.LoweringRuleContext) -> Sequence[str]:

@@ -2,7 +2,11 @@
 
 import contextlib
 import functools
+import os
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -62,3 +66,11 @@ def assert_close(actual, expected, tolerance):
     actual, expected = np.asarray(actual).astype(np.float64), np.asarray(expected)
     scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale, strict=True)
+
+
+def run_python(*arguments, cwd=None, **variables):
+    """Run a fresh interpreter on this checkout. It must succeed, and takes only the GPU memory that it needs."""
+    paths = [str(Path(__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    variables |= {"PYTHONPATH": os.pathsep.join(paths), "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    done = subprocess.run([sys.executable, *arguments], cwd=cwd, env=os.environ | variables, capture_output=True)
+    assert done.returncode == 0, (done.stdout + done.stderr).decode(errors="replace")

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import pytest
 
 import apitensor
+from tests.support import run_python
 
 ROOT = Path(__file__).parent.parent
 PAGES = [
@@ -26,11 +27,11 @@ def modules_with_examples():
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_examples_of_a_page(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    text = re.sub(r"^```.*$", "", page.read_text("utf-8"), flags=re.MULTILINE)
-    examples = doctest.DocTestParser().get_doctest(text, {}, page.name, str(page), 0)
-    assert not doctest.DocTestRunner(optionflags=OPTIONS).run(examples).failed
+def test_the_examples_of_a_page_run_in_a_fresh_process(page, tmp_path):
+    """There a page finds only what it has imported and set up itself."""
+    (tmp_path / page.name).write_text(re.sub(r"^```.*$", "", page.read_text("utf-8"), flags=re.MULTILINE), "utf-8")
+    options = ["-o", "ELLIPSIS", "-o", "NORMALIZE_WHITESPACE"]
+    run_python("-X", "utf8", "-m", "doctest", *options, page.name, cwd=tmp_path)
 
 
 @pytest.mark.parametrize("name", modules_with_examples())

@@ -1,6 +1,8 @@
 """What to use for the names that people bring from NumPy, JAX and PyTorch."""
 
+import importlib
 import inspect
+from types import ModuleType
 from typing import NoReturn
 
 import jax.numpy as jnp
@@ -61,12 +63,12 @@ def _remedy(name: str) -> str | None:
     return _IN_NAMESPACE.get(name)
 
 
-def missing_from_namespace(name: str) -> NoReturn:
-    """The namespace's `__getattr__`."""
-    remedy = None
+def missing_from_namespace(name: str) -> ModuleType:
+    """The namespace's `__getattr__`. A family is imported when it is first used, since that takes a while."""
     if name in ("nn", "optim", "ragged", "slices"):
-        remedy = f"import apitensor.{name}"
-    elif not name.startswith("_"):
+        return importlib.import_module(f"apitensor.{name}")
+    remedy = None
+    if not name.startswith("_"):
         remedy = _remedy(name) or (f"jax.numpy.{name}, and xp.asarray on its result" if name in vars(jnp) else None)
     raise AttributeError(f"module 'apitensor' has no attribute {name!r}" + (f"; use {remedy}" if remedy else ""))
 

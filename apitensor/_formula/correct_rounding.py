@@ -18,14 +18,16 @@ from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var
 from jax.interpreters import ad, batching, mlir
 
-from apitensor._array.dtypes import COMPLEX, HALF, WIDE, float32, float64, rank_of, working_dtype
+from apitensor._array.dtypes import COMPLEX, HALF, WIDE, complex64, complex128, float32, float64, rank_of, working_dtype
 from apitensor._compat import CPU_INVERTS_BROADCASTS
 from apitensor._formula.approximation import is_approximate
-from apitensor._formula.scalar_function import ScalarFunction, called_jaxpr, types_in, with_body, without_mesh
+from apitensor._formula.calls import callee, calling
+from apitensor._formula.scalar_function import ScalarFunction, types_in, without_mesh
 
 Operation: TypeAlias = Literal["div", "rcp", "sqrt"]  # as CUDA names them
 
 _CACHED_FUNCTIONS = 512
+_NEGLIGIBLE = 2.0**-300  # in a float64 sum with any float32 but 0
 _ROUNDED_DTYPES = HALF | {float32, float64}
 _PLAIN: dict[str, Callable[..., jax.Array]] = {"div": jnp.divide, "rcp": jnp.reciprocal, "sqrt": jnp.sqrt}
 
@@ -57,7 +59,10 @@ def _rounded(operation: Operation, *operands: Any) -> jax.Array:
 
 @functools.lru_cache(maxsize=_CACHED_FUNCTIONS)
 def rounding_correctly(function: ScalarFunction) -> ScalarFunction:
-    """``function`` with every quotient and root correctly rounded, but for those within `approximately`."""
+    """``function`` with every quotient and root correctly rounded, but for those within `approximately`.
+
+    It loses its custom derivatives, so it is for lowering only.
+    """
     return ScalarFunction(_with_rounding(function.jaxpr), (function, "rounded"), function.name)
 
 
@@ -68,8 +73,8 @@ def _with_rounding(jaxpr: Jaxpr) -> Jaxpr:
             plain = Var(equation.outvars[0].aval)
             rounded = {"primitive": rounded_p, "invars": [plain, *equation.invars], "params": {"operation": operation}}
             equations += [equation.replace(outvars=[plain]), equation.replace(**rounded)]  # type: ignore[arg-type]
-        elif (body := called_jaxpr(equation)) is not None and not is_approximate(body):
-            equations.append(with_body(equation, _with_rounding(body)))
+        elif (body := callee(equation)) and not is_approximate(body.jaxpr):
+            equations.append(calling(equation, _with_rounding(body.jaxpr), body.consts))
         else:
             equations.append(equation)
     return jaxpr.replace(eqns=equations)
@@ -115,10 +120,15 @@ def _on_cuda(operation: Operation, *operands: jax.Array) -> jax.Array:
     dtype, bits = operands[0].dtype, jnp.finfo(operands[0].dtype).nmant
     if dtype in HALF:
         return _to_bits(_PLAIN[operation](*(x.astype(float32) for x in operands)), bits).astype(dtype)
+    if dtype == complex64:
+        return _unrewritten(operation, *(x.astype(complex128) for x in operands)).astype(dtype)
     if dtype != float32:
         return _unrewritten(operation, *operands, inverts_broadcasts=False)
     *dividend, x = (_to_bits(x, bits).astype(float64) for x in operands)
-    wide = lax.sqrt(x) if operation == "sqrt" else functools.reduce(jnp.multiply, dividend, 1 / x)
+    if operation == "sqrt":
+        wide = jnp.where(x == 0, x, lax.sqrt(x + _NEGLIGIBLE))  # The instruction takes a slow path for 0.
+    else:
+        wide = functools.reduce(jnp.multiply, dividend, 1 / x)
     return _to_bits(_to_bits(wide, jnp.finfo(float64).nmant - 2).astype(dtype), bits)
 
 

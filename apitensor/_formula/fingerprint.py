@@ -13,8 +13,8 @@ from jax.core import Tracer
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxpr_as_fun
 
 from apitensor._formula.approximation import is_approximate
+from apitensor._formula.calls import CUSTOM_CALLS, callee
 
-_CUSTOM_CALLS = frozenset({"custom_jvp_call", "custom_vjp_call"})
 _MOST_RULES = 32  # The rules of rules may never repeat.
 
 
@@ -42,13 +42,20 @@ def _of_jaxpr(jaxpr: Jaxpr, custom: list[JaxprEqn]) -> Hashable:
 
 
 def _of_operation(equation: JaxprEqn, custom: list[JaxprEqn]) -> Hashable:
-    params = equation.params
-    if equation.primitive.name not in _CUSTOM_CALLS:
-        return equation.primitive, *((name, _of_parameter(value, custom)) for name, value in params.items())
-    # The formulas of `nn` are known by their mark. Their rules never change, and would take long to trace.
-    if ["jaxpr" in x.params and is_approximate(x.params["jaxpr"]) for x in params["call_jaxpr"].eqns] != [True]:
+    if equation.primitive.name not in CUSTOM_CALLS:
+        return equation.primitive, *((name, _of_parameter(value, custom)) for name, value in equation.params.items())
+    if not _is_formula_of_nn(equation):
         custom.append(equation)
-    return equation.primitive, _of_parameter(params["call_jaxpr"], [])
+    return equation.primitive, _of_parameter(callee(equation), [])
+
+
+def _is_formula_of_nn(equation: JaxprEqn) -> bool:
+    """These are known by their mark. Their rules never change, and would take long to trace."""
+    if (body := callee(equation)) is None:
+        return False
+    return is_approximate(body.jaxpr) or (
+        [x.primitive.name for x in body.eqns] == ["jit"] and _is_formula_of_nn(*body.eqns)
+    )
 
 
 def _of_parameter(value: Any, custom: list[JaxprEqn]) -> Hashable:
@@ -91,9 +98,11 @@ def _of_rules(calls: list[JaxprEqn]) -> Hashable:
 def _trace_pullback(call: JaxprEqn) -> ClosedJaxpr:
     operands: list[Any] = [Var(x.aval) for x in call.invars]
     results = [Var(x.aval) for x in call.outvars]
-    body = call.params["call_jaxpr"].jaxpr
-    alone = body.replace(invars=operands, outvars=results, eqns=[call.replace(invars=operands, outvars=results)])
-    function, captured = jaxpr_as_fun(ClosedJaxpr(alone, ())), call.params["num_consts"]
+    body = callee(call).jaxpr  # type: ignore[union-attr]
+    alone = body.replace(
+        constvars=[], invars=operands, outvars=results, eqns=[call.replace(invars=operands, outvars=results)]
+    )
+    function, captured = jaxpr_as_fun(ClosedJaxpr(alone, ())), call.params.get("num_consts", 0)
 
     def inexact(values: Any) -> list[Any]:
         return [x for x in values if jnp.issubdtype(x.dtype, jnp.inexact)]

@@ -16,6 +16,7 @@ from apitensor._array.boundary import unwrap
 from apitensor._array.dtypes import HALF, WIDE, working_dtype
 from apitensor._array.staging import is_staged, is_transformed
 from apitensor._formula.approximation import approximate_p, is_approximate
+from apitensor._formula.calls import callee
 from apitensor._formula.fingerprint import fingerprint
 from apitensor._formula.literals import capturing_literals
 
@@ -27,7 +28,6 @@ _ELEMENTWISE = frozenset(
     regularized_incomplete_beta rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin
     sinh sqrt square stop_gradient sub tan tanh xor zeta apitensor_rounded""".split()  # noqa: SIM905
 )
-_CALLS = frozenset({"jit", "closed_call", "eval_jaxpr", "checkpoint", "remat2", "custom_jvp_call", "custom_vjp_call"})
 # Elementwise functions of jax.numpy whose bodies, a loop or an opaque call, do not show it.
 _ELEMENTWISE_CALLS = frozenset({"gcd", "ldexp"})
 _PROBE_SHAPE = (3, 3)  # Square, so that products and transposes trace, and are then refused by name.
@@ -224,30 +224,10 @@ def types_in(equation: JaxprEqn) -> list[Any]:
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
     """Every operation, with calls replaced by their bodies."""
     for equation in jaxpr.eqns:
-        body = called_jaxpr(equation)
-        if body is not None:
-            yield from equations(body)
+        if body := callee(equation):
+            yield from equations(body.jaxpr)
         elif equation.primitive is not approximate_p:
             yield equation
-
-
-def called_jaxpr(equation: JaxprEqn) -> Jaxpr | None:
-    """The body of an equation that merely calls one."""
-    if equation.primitive.name not in _CALLS:
-        return None
-    body = _callee(equation)
-    return getattr(body, "jaxpr", body)
-
-
-def with_body(equation: JaxprEqn, body: Jaxpr) -> JaxprEqn:
-    """An equation that calls ``body`` in place of its `called_jaxpr`."""
-    callee = _callee(equation)
-    changed = body if callee is called_jaxpr(equation) else ClosedJaxpr(body, callee.consts)
-    return equation.replace(params={name: changed if x is callee else x for name, x in equation.params.items()})
-
-
-def _callee(equation: JaxprEqn) -> Any:
-    return equation.params.get("jaxpr") or equation.params["call_jaxpr"]
 
 
 def replay(jaxpr: Jaxpr, arguments: Sequence[Any], apply: Apply, approximate: Apply | None = None) -> list[Any]:
@@ -261,16 +241,16 @@ def replay(jaxpr: Jaxpr, arguments: Sequence[Any], apply: Apply, approximate: Ap
         return values[x] if isinstance(x, Var) else x.val
 
     for equation in jaxpr.eqns:
-        operands, body = [read(x) for x in equation.invars], called_jaxpr(equation)
+        operands, body = [read(x) for x in equation.invars], callee(equation)
         if equation.primitive is approximate_p:
             results = operands
         elif body is None:
             results = jax.tree.leaves(apply(equation, operands))
         else:
             # What a jitted helper captured, on the host, since a kernel may close over no JAX array.
-            constants = jax.device_get(getattr(_callee(equation), "consts", ()))
-            inner = approximate if approximate and is_approximate(body) else apply
-            results = replay(body, [*constants, *operands], inner, approximate)
+            constants = jax.device_get(body.consts)
+            inner = approximate if approximate and is_approximate(body.jaxpr) else apply
+            results = replay(body.jaxpr, [*constants, *operands], inner, approximate)
         values.update(zip(equation.outvars, results, strict=True))
     return [read(x) for x in jaxpr.outvars]
 
@@ -282,11 +262,11 @@ def _first_mixing_operation(jaxpr: Jaxpr, varying: set[Var]) -> str | None:
         if not any(varies):
             continue
         varying.update(equation.outvars)
-        if body := called_jaxpr(equation):
+        if body := callee(equation):
             if equation.params.get("name") in _ELEMENTWISE_CALLS:
                 continue
-            inner = {x for x, flag in zip(body.invars, varies, strict=True) if flag}
-            if operation := _first_mixing_operation(body, inner):
+            inner = {x for x, flag in zip(body.jaxpr.invars, varies, strict=True) if flag}
+            if operation := _first_mixing_operation(body.jaxpr, inner):
                 return operation
         elif equation.primitive.name not in _ELEMENTWISE and equation.primitive is not approximate_p:
             return equation.primitive.name
