@@ -226,7 +226,7 @@ def test_reading_the_sequences_and_lengths_of_ever_new_batches_compiles_a_handfu
 
 
 def test_reading_the_documents_of_an_index_compiles_a_handful():
-    parts = [np.full((length, 2), length, "float32") for length in range(70)]
+    parts = [np.full((length, 2), 2.0 ** (length - 30), "float32") for length in range(70)]
     index = ragged.quantize(Ragged.from_list(parts), bits=1)
     with compilations() as compiled:
         assert [x.tolist() for x in index] == [x.tolist() for x in parts]

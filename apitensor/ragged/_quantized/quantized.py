@@ -154,7 +154,7 @@ def quantize(documents: Ragged, *, bits: int = 8) -> Quantized:
     if isinstance(bits, bool):
         raise TypeError(f"quantize: bits is {bits}; it must be one of 8, 4, 1")
     check_choice("quantize", "bits", bits := as_int("quantize", "bits", bits), _BITS)
-    buckets = SizeBuckets(values, offsets, sums=bits == 1)
+    buckets = SizeBuckets(values, offsets, sums=True)
     results = buckets.execute(rounding.quantize, (buckets.rows(values), *buckets.offsets(offsets)), {"bits": bits})
     parts = (wrap_like(resized(x, len(values)), documents.values) for x in results)
     return Quantized.tree_unflatten((bits, values.shape[1]), (*parts, offsets))
