@@ -106,6 +106,7 @@ class UpdateFormula:
             g = _shrunk(g, c["huge"] != 0) * c["clip_factor"]
         g = -g if self.maximize else g
         if self.is_narrow:
+            g = _narrow.squarable(g) if "nu" in self.rule.moments else g
             old = {name: _narrow.widen(name, kept[name], kept[scales_name(name)]) for name in self.rule.moments}
             descent, new = self.rule.on_coarse_moments(c, g, {name: x.astype(working) for name, x in old.items()})
         else:

@@ -28,6 +28,7 @@ _FRACTION_BITS, _BIAS, _NOT_FINITE = 23, 127, 255  # of float32
 _CODES_PER_OCTAVE = 8
 _GAP = 2 ** (1 / _CODES_PER_OCTAVE) - 1  # from one code to the next, relative to the first
 _SIGN = 0x80
+_LARGEST_GRADIENT = 2.0**62  # The square of twice this, as in a variance, still has a code.
 _ROUNDER = 1.5 * 2**_FRACTION_BITS  # Adding it leaves the nearest integer in the low bits.
 _GOLDEN_RATIO = np.uint32(0x9E3779B9)  # whose multiples are the most evenly spread
 
@@ -56,6 +57,15 @@ def widen(moment: str, code: jax.Array, scale: jax.Array) -> jax.Array:
     unit = jnp.where(scale == _NOT_FINITE, np.float32(np.nan), unit)
     size = jnp.exp2(_in_low_bits(code if moment == "nu" else code & (_SIGN - 1), base) - base) * unit - unit
     return size if moment == "nu" else _float(_bits(size) | ((code & _SIGN) << 24))
+
+
+def squarable(gradient: jax.Array) -> jax.Array:
+    """A gradient that is finite, cut to where its square fits a code; any other as NaN.
+
+    A square that overflowed would spoil its whole block. A rule that divides by the root takes the same step for both.
+    """
+    limit = gradient.dtype.type(_LARGEST_GRADIENT)
+    return lax.clamp(-limit, gradient, limit) + 0 * gradient
 
 
 def magnitude(x: jax.Array) -> jax.Array:

@@ -62,7 +62,9 @@ class Optimizer:
             self._decayed(function, params)  # A bad mask is refused here, not at the first step.
         kept = {i: self._moments.initial(x) for i, x in trained.items()}
         (fields,), filled = self._moments.possible_fields(), set().union(*kept.values())
-        trees = {name: _tree(structure, leaves, {i: x[name] for i, x in kept.items() if name in x}) for name in fields}
+        # When flax.nnx writes a new state back, it takes an `Array` in that for a container.
+        like = arrays if type(params).__module__.startswith("flax.nnx") else leaves
+        trees = {name: _tree(structure, like, {i: x[name] for i, x in kept.items() if name in x}) for name in fields}
         self._filled_fields.update(filled)
         if type(params).__module__.startswith("optax.tree_utils"):
             # tree_map_params finds the trees of a state by calling init on a marker, which cannot tell us a dtype.

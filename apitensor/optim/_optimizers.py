@@ -73,7 +73,8 @@ def rmsprop(
 
     ``nu = decay * nu + (1 - decay) * g²; x -= rate * g / (sqrt(nu) + eps)``
 
-    ``centered`` takes the square of the running mean off ``nu``. ``momentum`` acts on the change, rate included.
+    ``centered`` takes the square of the running mean off ``nu``. Where under 2⁻¹² of it is left, the state holds minus
+    that rest, since a float32 ``nu`` would lose it. ``momentum`` acts on the change, rate included.
 
     >>> opt = rmsprop(1.0, decay=0.99, eps=0.01)
     >>> round(opt.step(0.0, 0.1, opt.init(0.0))[0].item(), 4)

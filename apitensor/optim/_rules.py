@@ -16,6 +16,7 @@ from jax import lax
 Values: TypeAlias = Mapping[str, jax.Array]
 
 MOMENTS = ("mu", "nu", "trace", "sum_of_squares")
+_LEAST_VARIANCE = 2.0**-12  # as a share of a mean square. At that, half of float32's digits are left for it.
 
 
 @jax.custom_jvp
@@ -92,31 +93,37 @@ class RmsProp(Rule):
         return ("mu",) * self.centered + ("nu",) + ("trace",) * self.momentum
 
     def corrections(self, c: Values, steps: jax.Array) -> dict[str, jax.Array]:
-        if not self.bias_correction:
-            return {}
-        last = {"last_correction": _correction(c, "decay", jnp.maximum(steps - 1, 1))} if self.centered else {}
-        return {"correction": _correction(c, "decay", steps), **last}
+        numbers = {"correction": _correction(c, "decay", steps)} if self.bias_correction else {}
+        if self.centered:
+            numbers["deviation_weight"] = c["decay"] * c["1-decay"]
+        if self.centered and self.bias_correction:
+            numbers["last_correction"] = last = _correction(c, "decay", jnp.maximum(steps - 1, 1))
+            numbers["deviation_weight"] *= jnp.where(steps > 1, numbers["correction"] / last, 0)
+        return numbers
 
     def __call__(self, c: Values, g: jax.Array, old: Values) -> tuple[jax.Array, dict[str, Any]]:
-        correction = c.get("correction", 1)
-        new = {"nu": _average(c, "decay", old["nu"], g * g)}
-        spread = new["nu"] * correction
+        """Centred, ``nu`` is the mean square, as in optax, unless that would lose the variance: then minus that."""
+        if not self.centered:
+            return self.on_coarse_moments(c, g, old)
+        variance = old["nu"] - c.get("last_correction", 1) * jnp.square(old["mu"])
+        variance = jnp.where(old["nu"] <= 0, -old["nu"], jnp.where(variance < 0, 0, variance))
+        change, new = self.on_coarse_moments(c, g, {**old, "nu": variance})
+        mean_square = new["nu"] + c.get("correction", 1) * jnp.square(new["mu"])
+        return change, new | {"nu": jnp.where(new["nu"] > _LEAST_VARIANCE * mean_square, mean_square, -new["nu"])}
+
+    def on_coarse_moments(self, c: Values, g: jax.Array, old: Values) -> tuple[jax.Array, dict[str, Any]]:
+        """Centred, ``nu`` is the variance. It grows by squared deviations (Welford's method), so nothing cancels."""
         if self.centered:
-            new["mu"] = _average(c, "decay", old["mu"], g)
-            spread = spread - jnp.square(new["mu"] * correction)
-            spread = jnp.where(spread < 0, 0, spread)  # Only rounding makes a variance negative.
+            deviation = g - c.get("last_correction", 1) * old["mu"]
+            nu = c["decay"] * old["nu"] + c["deviation_weight"] * deviation * deviation
+            new = {"mu": _average(c, "decay", old["mu"], g), "nu": nu}
+        else:
+            new = {"nu": _average(c, "decay", old["nu"], g * g)}
+        spread = new["nu"] * c.get("correction", 1)
         change = c["learning_rate"] * (g / (root(spread + c["eps"]) if self.eps_in_sqrt else root(spread) + c["eps"]))
         if self.momentum:
             change, new["trace"] = _with_momentum(c, old["trace"], change, self.nesterov)
         return change, new
-
-    def on_coarse_moments(self, c: Values, g: jax.Array, old: Values) -> tuple[jax.Array, dict[str, Any]]:
-        """A variance would cancel to nothing, so ``nu`` is kept with the square of the mean already taken off."""
-        if not self.centered:
-            return self(c, g, old)
-        change, new = self(c, g, {**old, "nu": old["nu"] + c.get("last_correction", 1) * jnp.square(old["mu"])})
-        variance = new["nu"] - c.get("correction", 1) * jnp.square(new["mu"])
-        return change, new | {"nu": jnp.where(variance < 0, 0, variance)}
 
 
 @dataclasses.dataclass(frozen=True)

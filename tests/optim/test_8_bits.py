@@ -135,6 +135,20 @@ def test_a_gradient_that_is_not_finite_is_skipped_or_else_spoils_only_its_block(
     assert np.flatnonzero(np.isnan(opt.step(x, x, state)[0])).tolist() == list(range(32, 64))
 
 
+@pytest.mark.parametrize(
+    ("name", "options"), [("adam", {"skip_nonfinite": True}), ("rmsprop", {"centered": True}), ("rmsprop", {})]
+)
+def test_a_gradient_whose_square_overflows_spoils_nothing(name, options, path):
+    grads = random_tree((4096,), steps=(6,))
+    grads[2, [33, 70]] = 1e21, -3e38
+    params, state = run(by_step, getattr(optim, name)(0.1, moment_bits=8, **options), np.zeros(4096, "float32"), grads)
+    with jax.enable_x64(True):
+        expected, _ = run(by_step, getattr(optim, name)(0.1, **options), np.zeros(4096), grads.astype(np.float64))
+    assert state.skipped == 0
+    assert np.abs(params).max() < 1.25 * np.abs(expected).max()
+    np.testing.assert_allclose(np.asarray(params)[[33, 70]], np.asarray(expected)[[33, 70]], atol=0.03)
+
+
 def test_packed_and_mapped_parameters_get_the_same_steps():
     opt, shapes = optim.lion(0.1, weight_decay=0.5, mask=[True, False], moment_bits=8), [(64, 64), (4099,)]
     params, grads = random_tree(shapes, steps=(2,)), random_tree(shapes, seed=1, steps=(2, 3))

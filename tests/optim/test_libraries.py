@@ -63,6 +63,25 @@ def test_an_nnx_optimizer_trains_as_with_optax():
     assert_trees_close(trained(optim.adamw(**options)), trained(optax.adamw(**options)))
 
 
+@pytest.mark.parametrize("jitted", [False, True])
+def test_an_nnx_model_trains_with_the_arrays_that_load_gives(jitted, tmp_path):
+    nnx = library("flax.nnx")
+    xp.save(tmp_path / "model", {"kernel": xp.ones((3, 2)), "bias": xp.zeros(2)})
+
+    def step(model, optimizer):
+        optimizer.update(model, nnx.grad(lambda model: jnp.sum(jnp.asarray(model(X)) ** 2))(model))
+
+    def trained(tx, convert):
+        model = nnx.Linear(3, 2, rngs=nnx.Rngs(0))
+        nnx.update(model, {name: convert(x) for name, x in xp.load(tmp_path / "model").items()})
+        optimizer = nnx.Optimizer(model, optax.chain(optax.clip(9), tx), wrt=nnx.Param)
+        for _ in range(3):
+            (nnx.jit(step) if jitted else step)(model, optimizer)
+        return jax.tree.leaves(nnx.state(model))
+
+    assert_trees_close(trained(optim.adam(0.1), xp.asarray), trained(optax.adam(0.1), jnp.asarray))
+
+
 def test_an_nnx_optimizer_takes_8_bit_moments_and_16_bit_parameters():
     nnx = library("flax.nnx")
     model = nnx.Linear(64, 64, rngs=nnx.Rngs(0), kernel_init=jax.nn.initializers.ones, param_dtype=jnp.bfloat16)

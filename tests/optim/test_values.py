@@ -28,6 +28,24 @@ def test_a_variance_that_rounds_below_zero_gives_no_nan():
     assert np.isfinite(params).all()
 
 
+@pytest.mark.parametrize("options", [{}, {"bias_correction": True, "eps": 0.1}, {"decay": 0.5, "momentum": 0.5}])
+def test_a_variance_far_below_the_mean_square_is_not_lost(options, path):
+    """The last columns pass into that state, out of it and back."""
+    noise = np.random.default_rng(0).standard_normal((300, 8))
+    noise[200:203, 4:] *= 1e4
+    grads = np.float32(1e4 * (1 + 1e-4 * noise))
+    options = {"decay": 0.9, "eps": 1e-8, "centered": True, "eps_in_sqrt": False} | options
+    params, _ = run(by_step, optim.rmsprop(1e-3, **options), np.zeros(8, np.float32), grads)
+    with jax.enable_x64(True):
+        expected, _ = run(by_update, optax.rmsprop(1e-3, **options), np.zeros(8), grads.astype(np.float64))
+    np.testing.assert_allclose(params, expected, rtol=3e-3)
+
+
+def test_a_gradient_whose_square_overflows_gives_centred_rmsprop_no_nan():
+    grads = np.float32([1, 1e21, 1, -3e38, 1, 1])
+    assert np.isfinite(run(by_step, optim.rmsprop(1e-3, centered=True), np.float32(0), grads)[0])
+
+
 @pytest.mark.parametrize("advance", [by_step, by_update])
 def test_small_updates_of_bfloat16_add_up(advance, path):
     params, _ = run(advance, optim.adam(1e-3), np.ones((), jnp.bfloat16), np.ones(100, jnp.bfloat16))
