@@ -143,7 +143,8 @@ def test_a_gradient_whose_square_overflows_spoils_nothing(name, options, path):
     grads[2, [33, 70]] = 1e21, -3e38
     params, state = run(by_step, getattr(optim, name)(0.1, moment_bits=8, **options), np.zeros(4096, "float32"), grads)
     with jax.enable_x64(True):
-        expected, _ = run(by_step, getattr(optim, name)(0.1, **options), np.zeros(4096), grads.astype(np.float64))
+        theirs = optax.adam(0.1) if name == "adam" else optax.rmsprop(0.1, eps_in_sqrt=False, **options)
+        expected, _ = run(by_update, theirs, np.zeros(4096), grads.astype(np.float64))
     assert state.skipped == 0
     assert np.abs(params).max() < 1.25 * np.abs(expected).max()
     np.testing.assert_allclose(np.asarray(params)[[33, 70]], np.asarray(expected)[[33, 70]], atol=0.03)
