@@ -75,13 +75,13 @@ def key_of(entry: Any) -> Any:
             return key_of(key)
         case tree_util.GetAttrKey(name=key) | tree_util.SequenceKey(idx=key):
             return key
-        case enum.Enum():
+        case enum.Enum() if not isinstance(entry, str | int | float):
             return entry.name
         case np.generic():
             return key_of(entry.item())
         case tuple():
             return tuple(map(key_of, entry))
-        case str() | int() | float() | None:
+        case str() | int() | float() | None:  # also a member of such an enum, of which JSON takes the value
             return entry
     raise TypeError(
         f"a tree has the key {entry!r}; a file can hold strings, numbers, enum members and tuples of them as keys"
@@ -90,7 +90,13 @@ def key_of(entry: Any) -> Any:
 
 def dotted(path: TreePath) -> str:
     """The name of a tensor, as in PyTorch: ``layers.0.weight``."""
-    return ".".join(dotted(key) if isinstance(key, tuple) else str(key) for key in path) if path else "array"
+    keys = (dotted(key) if isinstance(key, tuple) else str(getattr(key, "value", key)) for key in path)
+    return ".".join(keys) if path else "array"
+
+
+def by_enum_names(path: TreePath) -> TreePath:
+    """The path under which files before release 0.2.0 have it: every member of an enum by its name."""
+    return tuple(by_enum_names(key) if isinstance(key, tuple) else getattr(key, "name", key) for key in path)
 
 
 def is_handle(node: Any) -> bool:

@@ -16,7 +16,7 @@ def is_index(path: Path) -> bool:
 
 def in_file(file: TensorFile) -> dict[str, Stored]:
     """Each tensor under its name, and a tied one under its other names too."""
-    return _with_ties(_tensors(file), file.metadata)
+    return _with_ties(tensors_in(file), file.metadata)
 
 
 def in_shards(
@@ -24,7 +24,7 @@ def in_shards(
 ) -> dict[str, Stored]:
     """Like `in_file`. If only some names are ``wanted``, only the shards that they need are opened."""
     shard_of, notes = _read_index(index)
-    needed = set(shard_of.values())
+    needed, names = set(shard_of.values()), set(shard_of)
     if wanted is not None:
         names = {_tied_to(name, notes, shard_of) for name in wanted}
         listed = {shard_of[name] for name in names if name in shard_of}
@@ -34,20 +34,25 @@ def in_shards(
         if not shard.exists():
             raise FileNotFoundError(f"load: {index} lists the shard {shard}, which does not exist")
     files = {shard: open_file(shard) for shard in sorted(needed)}
-    held = {shard: _tensors(file) for shard, file in files.items()}
+    held = {shard: tensors_in(file) for shard, file in files.items()}
     found = {name: stored for tensors in held.values() for name, stored in tensors.items()}
     for name, shard in shard_of.items():
-        if shard in held:
-            if name not in held[shard]:
-                raise UnusableFile(shard, f"lacks the tensor {name!r}, which {index.name} places there")
+        if name in held.get(shard, ()):
             found[name] = held[shard][name]
+        elif name in names:
+            raise UnusableFile(shard, f"lacks the tensor {name!r}, which {index.name} places there")
+        else:
+            found.pop(name, None)  # The index decides, whatever old copy another shard holds.
+    for name in notes.keys() - shard_of.keys():  # And so it does for a name that it ties to another.
+        if _tied_to(name, notes, (found.keys() | shard_of.keys()) - {name}) != name:
+            found.pop(name, None)
     for file in files.values():
         notes = file.metadata | notes
     return _with_ties(found, notes)
 
 
-def _tensors(file: TensorFile) -> dict[str, Stored]:
-    own = metadata.decode(file)  # `save` may have written a shard.
+def tensors_in(file: TensorFile) -> dict[str, Stored]:
+    own = metadata.decode(file, partial=True)  # `save` may have written a shard.
     checksums = {stored.tensor: stored.checksum for stored in own[0].values()} if own else {}
     return {
         name: Stored(name, tensor.dtype, tensor.shape, file=file, checksum=checksums.get(name))

@@ -12,7 +12,7 @@ from apitensor._array.boundary import unwrap
 from apitensor._array.dtypes import WIDE
 from apitensor._array.execution import put
 from apitensor._array.host_memory import aligned
-from apitensor._saving.tensor_file import DTYPE_NAMES
+from apitensor._saving.tensor_file import DTYPE_NAMES, FLOAT4
 
 # The leaves that are stored as text, and how each is read back.
 VALUES: dict[str, Any] = {
@@ -83,7 +83,7 @@ def check_storable(name: str, leaf: Any) -> None:
     if (dtype := dtype_name(value.dtype)) not in {*DTYPE_NAMES, PAIRS} and not dtype.startswith(KEYS):
         raise TypeError(
             f"save: {name} has dtype {value.dtype}; it must be bool, a number of 8 to 64 bits or a pair of them, "
-            "or a JAX random key"
+            f"{FLOAT4} or a JAX random key"
         )
     if isinstance(value, jax.Array) and value.is_deleted():
         raise ValueError(f"save: {name} has been deleted or donated; save the array that took its place")
@@ -92,6 +92,19 @@ def check_storable(name: str, leaf: Any) -> None:
             f"save: {name} is sharded over several processes; gather the tree in all of them with "
             "jax.experimental.multihost_utils.process_allgather(tree, tiled=True), and save it in one"
         )
+
+
+def can_cast(source: str, target: str) -> bool:
+    """Whether both dtypes are real floats, or both complex."""
+    return any(source.startswith(kind) and target.startswith(kind) for kind in (("float", "bfloat"), "complex"))
+
+
+def exceeds(values: np.ndarray, dtype: np.dtype) -> bool:
+    """Whether a finite number lies beyond the range of ``dtype``."""
+    if (limit := float(jnp.finfo(dtype).max)) >= float(jnp.finfo(values.dtype).max):
+        return False
+    parts = (values.real, values.imag) if np.iscomplexobj(values) else (values,)
+    return any(float(np.max(np.abs(part), where=np.isfinite(part), initial=0)) > limit for part in parts)
 
 
 def to_host(leaf: Any) -> np.ndarray:

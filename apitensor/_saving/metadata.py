@@ -36,8 +36,11 @@ def encode(records: list[Json], tree: Json) -> dict[str, str]:
     return {_KEY: f"{text}{_BEFORE_CHECKSUM}{zlib.crc32(text.encode())}}}"}
 
 
-def decode(file: TensorFile) -> tuple[dict[TreePath, Stored], Json] | None:
-    """The leaves by path, and the outline of the tree. None for a file of another writer."""
+def decode(file: TensorFile, *, partial: bool) -> tuple[dict[TreePath, Stored], Json] | None:
+    """The leaves by path, and the outline of the tree. None for a file of another writer.
+
+    With ``partial``, a leaf whose tensor has been taken out of the file is left out.
+    """
     if _KEY not in file.metadata:
         if any(str(text).startswith(f'{{"version":{VERSION},"leaves":') for text in file.metadata.values()):
             raise UnusableFile(file.path, f"has damaged {_KEY!r} metadata (it is under another key)")
@@ -49,7 +52,8 @@ def decode(file: TensorFile) -> tuple[dict[TreePath, Stored], Json] | None:
             raise UnusableFile(file.path, problem)
         if version > 1 and contents["crc32"] != zlib.crc32(text.rpartition(_BEFORE_CHECKSUM)[0].encode()):
             raise ValueError("it does not match its checksum")
-        return {outline.as_tuples(x["path"]): _stored(file, x) for x in contents["leaves"]}, contents["tree"]
+        records = [x for x in contents["leaves"] if not partial or "tensor" not in x or x["tensor"] in file.tensors]
+        return {outline.as_tuples(x["path"]): _stored(file, x) for x in records}, contents["tree"]
 
 
 def stand_ins(file: TensorFile, tree: Json) -> Any:

@@ -21,7 +21,7 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     tree_file.write(_as_path("save", path), tree)
 
 
-def load(path: str | os.PathLike[str], *, like: Any = None, partial: bool = False) -> Any:
+def load(path: str | os.PathLike[str], *, like: Any = None, partial: bool = False, cast: bool = False) -> Any:
     """Read what `save` wrote, bit for bit. A safetensors file from another writer gives a dict of `Array`.
 
     ``path`` may also be the ``*.safetensors.index.json`` of a checkpoint in several files.
@@ -29,7 +29,7 @@ def load(path: str | os.PathLike[str], *, like: Any = None, partial: bool = Fals
     With ``like``, the result has its containers, its kinds of array and its devices or shardings, and the file must
     have its paths, shapes and dtypes. Without, a container of a class other than Python's or apitensor's comes back as
     a dict, since loading never runs code that a file names. With ``partial``, the file may hold more than ``like``,
-    and the rest is never read.
+    and the rest is never read. With ``cast``, floats are rounded to the dtypes of ``like``, whose range must hold them.
 
     >>> save("pair.safetensors", [xp.ones(2), xp.zeros(1)])
     >>> first, second = load("pair.safetensors", like=(xp.empty(2), xp.empty(1)))
@@ -41,7 +41,10 @@ def load(path: str | os.PathLike[str], *, like: Any = None, partial: bool = Fals
     check_choice("load", "partial", partial, (False, True))
     if partial and like is None:
         raise ValueError("load: partial is True, but like is None; like must name the part to load")
-    return tree_file.read(_as_path("load", path), like, partial)
+    check_choice("load", "cast", cast, (False, True))
+    if cast and like is None:
+        raise ValueError("load: cast is True, but like is None; like must give the dtypes to convert to")
+    return tree_file.read(_as_path("load", path), like, partial, cast)
 
 
 def _as_path(function: str, path: Any) -> Path:

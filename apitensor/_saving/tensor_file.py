@@ -13,8 +13,8 @@ from typing import Any, BinaryIO, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 import safetensors
-import safetensors.numpy
 
+FLOAT4 = "float4_e2m1fn"  # A file has two in a byte, the first in the low bits. NumPy has one.
 _NAMES = {
     "BOOL": "bool",
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
@@ -27,6 +27,7 @@ _NAMES = {
     "F8_E5M2": "float8_e5m2",
     "F8_E5M2FNUZ": "float8_e5m2fnuz",
     "F8_E8M0": "float8_e8m0fnu",
+    "F4": FLOAT4,
 }
 DTYPE_NAMES = frozenset(_NAMES.values())
 _LONGEST_HEADER = 100_000_008  # The format's limit, with the bytes that give the length.
@@ -46,10 +47,12 @@ def write(path: Path, row_major: dict[str, np.ndarray], metadata: dict[str, str]
         raise FileNotFoundError(f"save: {path} cannot be written, since the directory {target.parent} does not exist")
     if target.exists() and not target.is_file():
         raise OSError(f"save: {path} exists and is no regular file; path must name a file")
+    data = {name: _bytes_of(tensor) for name, tensor in row_major.items()}  # which must outlive the pointers to it
+    specifications = {name: _specification(tensor, data[name]) for name, tensor in row_major.items()}
     with tempfile.TemporaryDirectory(prefix=".saving-", dir=target.parent) as scratch:
         draft, ordinary = Path(scratch, "draft"), Path(scratch, "ordinary")
         try:
-            safetensors.numpy.save_file(row_major, draft, metadata)
+            safetensors.serialize_file(specifications, draft, metadata)
         except safetensors.SafetensorError as error:
             raise OSError(f"save: {path} could not be written, and is left as it was: {error}") from None
         _sync(draft)
@@ -58,6 +61,13 @@ def write(path: Path, row_major: dict[str, np.ndarray], metadata: dict[str, str]
         draft.replace(target)
     if os.name == "posix":
         _sync(target.parent)
+
+
+def _specification(tensor: np.ndarray, data: np.ndarray) -> safetensors.TensorSpec:
+    dtype, shape = tensor.dtype.name, tensor.shape
+    if dtype == FLOAT4:
+        dtype, shape = f"{FLOAT4}_x2", (*shape[:-1], shape[-1] // 2)
+    return safetensors.TensorSpec(dtype=dtype, shape=shape, data_ptr=data.ctypes.data, data_len=data.nbytes)
 
 
 def _sync(path: Path) -> None:
@@ -69,11 +79,13 @@ def _sync(path: Path) -> None:
 
 
 def checksum(tensor: np.ndarray) -> int:
-    return zlib.crc32(_bytes_of(tensor))
+    return zlib.crc32(_bytes_of(tensor).data)
 
 
-def _bytes_of(row_major: np.ndarray) -> memoryview:
-    return row_major.reshape(-1).view(np.uint8).data
+def _bytes_of(row_major: np.ndarray) -> np.ndarray:
+    """As the file has them. But for 4 bits, they are a view."""
+    data = row_major.reshape(-1).view(np.uint8)
+    return data[::2] & 0xF | data[1::2] << 4 if row_major.dtype.name == FLOAT4 else data
 
 
 class Tensor(NamedTuple):
@@ -109,14 +121,19 @@ class TensorFile:
             raise UnusableFile(path, f"is cut off or damaged, at {size} bytes ({error})") from None
 
     def read(self, name: str, out: np.ndarray, expected_checksum: int | None) -> None:
-        """Fill ``out``, which takes as many bytes as the tensor."""
+        """Fill ``out``, which holds the same numbers as the tensor."""
         row_major = out if out.flags.c_contiguous else np.empty(out.shape, out.dtype)
-        self._stream.seek(self._data + self.tensors[name].start)
-        count = self._stream.readinto(_bytes_of(row_major))  # type: ignore[attr-defined]
-        if count != out.nbytes or self._state() != self._opened_as:
+        tensor, room = self.tensors[name], row_major.reshape(-1).view(np.uint8)
+        data = np.empty(tensor.end - tensor.start, np.uint8) if tensor.dtype == FLOAT4 else room
+        self._stream.seek(self._data + tensor.start)
+        count = self._stream.readinto(data)  # type: ignore[attr-defined]
+        if count != data.nbytes or self._state() != self._opened_as:
             raise UnusableFile(self.path, "was written over while it was being read")
-        if expected_checksum is not None and checksum(row_major) != expected_checksum:
+        if expected_checksum is not None and checksum(data) != expected_checksum:
             raise UnusableFile(self.path, f"is damaged: the data of {name!r} does not match its checksum")
+        if data is not room:
+            np.bitwise_and(data, 0xF, out=room[::2])
+            np.right_shift(data, 4, out=room[1::2])
         if row_major is not out:
             out[...] = row_major
 
@@ -133,9 +150,13 @@ def _tensor(name: str, /, dtype: str, shape: list[int], data_offsets: list[int],
     start, end = data_offsets
     if not all(type(number) is int and number >= 0 for number in (*shape, start, end)) or end < start:
         raise ValueError(f"{name!r} has the shape {shape} and the offsets {data_offsets}")
-    if dtype in _NAMES and end - start != math.prod(shape) * jnp.dtype(_NAMES[dtype]).itemsize:
+    if dtype in _NAMES and 8 * (end - start) != math.prod(shape) * _bits(_NAMES[dtype]):
         raise ValueError(f"{name!r} is {dtype}{shape}, but takes {end - start} bytes")
     return Tensor(_NAMES.get(dtype, str(dtype).upper()), tuple(shape), start, end)
+
+
+def _bits(dtype: str) -> int:
+    return 4 if dtype == FLOAT4 else 8 * jnp.dtype(dtype).itemsize
 
 
 def _check_packed(tensors: Iterable[Tensor], size: int) -> None:

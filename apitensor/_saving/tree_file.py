@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from apitensor._array.boundary import unwrap
 from apitensor._saving import foreign, leaves, metadata, outline, tensor_file
 from apitensor._saving.metadata import Stored
 from apitensor._saving.tensor_file import TensorFile, UnusableFile
-from apitensor._stored_form import Place, TreePath, dotted, is_handle, places
+from apitensor._stored_form import Place, TreePath, by_enum_names, dotted, is_handle, places
 
 
 def _placed(tree: Any) -> list[tuple[Place, Any]]:
@@ -34,6 +34,8 @@ def write(path: Path, tree: Any) -> None:
         weak = {"weak": True} if getattr(unwrap(leaf), "weak_type", False) else {}
         for tree_path, part in place.split(leaves.to_host(leaf)):
             name = _unused_name(dotted(tree_path), tensors)
+            if dtype == tensor_file.FLOAT4 and (not part.ndim or part.shape[-1] % 2):
+                raise ValueError(f"save: {name!r} is {dtype}{list(part.shape)}; its last axis must have an even size")
             tensors[name] = leaves.to_tensor(part, dtype)
             checksum = tensor_file.checksum(tensors[name])
             records.append({"path": tree_path, "tensor": name, "dtype": dtype, **weak, "crc32": checksum})
@@ -48,52 +50,97 @@ def _unused_name(name: str, taken: dict[str, Any]) -> str:
     return next(x for x in candidates if x not in taken and x != "__metadata__")
 
 
-def read(path: Path, like: Any, partial: bool) -> Any:
+def read(path: Path, like: Any, partial: bool, cast: bool) -> Any:
     with contextlib.ExitStack() as streams:
 
         def open_file(path: Path) -> TensorFile:
             return TensorFile(path, streams.enter_context(path.open("rb")))
 
+        stored: dict[Any, Stored]
         if foreign.is_index(path):
-            wanted = {dotted(tree_path) for tree_path, _ in _expected(like)} if partial else None
-            by_name = foreign.in_shards(path, wanted, open_file)
-        elif own := metadata.decode(file := open_file(path)):
-            by_path, tree = own
-            return _fill(path, metadata.stand_ins(file, tree) if like is None else like, by_path, tuple, partial)
+            wanted = {dotted(x) for tree_path, _ in _expected(like) for x in _spellings(tree_path)} if partial else None
+            stored = foreign.in_shards(path, wanted, open_file)
+        elif own := metadata.decode(file := open_file(path), partial=partial):
+            stored, tree = own
+            listed = {entry.tensor for entry in stored.values()}
+            added = {name: entry for name, entry in foreign.tensors_in(file).items() if name not in listed}
+            if like is None:
+                like = _with_added(path, metadata.stand_ins(file, tree), added)
+            return _fill(path, like, stored | added, partial, cast)
         else:
-            by_name = foreign.in_file(file)
-        return _as_dict(path, by_name) if like is None else _fill(path, like, by_name, dotted, partial)
+            stored = foreign.in_file(file)
+        return _as_dict(path, stored) if like is None else _fill(path, like, stored, partial, cast)
 
 
-def _as_dict(path: Path, stored: dict[str, Stored]) -> dict[str, Any]:
-    """The names of a tied weight get one `Array`."""
+def _stand_ins(stored: dict[str, Stored]) -> dict[str, Any]:
+    """A ``like`` for tensors by name."""
     like = {}
     for name, entry in stored.items():
         if entry.file is not None and name == entry.tensor:
             entry.file.check_loadable(name)
             like[name] = leaves.stand_in("apitensor", entry.shape, leaves.dtype_named(entry.dtype))
-    loaded = _fill(path, like, stored, dotted, partial=False)
+    return like
+
+
+def _with_added(path: Path, like: Any, added: dict[str, Stored]) -> Any:
+    """Tensors that another tool has put into a file of ours join its dict, under their names."""
+    if not added:
+        return like
+    if not isinstance(like, dict) or any(not isinstance(key, str) or key in added for key in like):
+        raise UnusableFile(
+            path,
+            f"holds the tensor {next(iter(added))!r}, which was added after it was saved and has no place in its tree; "
+            "give a like that names it, or one that does not and partial=True",
+        )
+    return like | _stand_ins(added)
+
+
+def _as_dict(path: Path, stored: dict[str, Stored]) -> dict[str, Any]:
+    """The names of a tied weight get one `Array`."""
+    loaded = _fill(path, _stand_ins(stored), stored, partial=False, cast=False)
     return {name: loaded[entry.tensor] for name, entry in stored.items()}
 
 
-def _fill(path: Path, like: Any, stored: dict[Any, Stored], key: Callable[[TreePath], Any], partial: bool) -> Any:
+def _spellings(path: TreePath) -> tuple[TreePath, TreePath]:
+    return path, by_enum_names(path)
+
+
+def _find(stored: dict[Any, Stored], path: TreePath) -> Stored | None:
+    """``stored`` has our own leaves by path, and other writers' tensors by name."""
+    keys = (key for spelling in _spellings(path) for key in (spelling, dotted(spelling)))
+    return next((stored[key] for key in keys if key in stored), None)
+
+
+def _fill(path: Path, like: Any, stored: dict[Any, Stored], partial: bool, cast: bool) -> Any:
     """``like`` with the file's leaves. Nothing is read before all of them are known to fit."""
-    if problems := list(_mismatches(like, stored, key, partial)):
+    if problems := list(_mismatches(like, stored, partial, cast)):
         more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
         raise UnusableFile(path, f"does not fit like: {'; '.join(problems[:3])}{more}")
 
     def leaf(place: Place, target: Any) -> Any:
-        if place.parts is not None:
-            whole = Stored("", leaves.dtype_name(target.dtype), target.shape)
-        elif (whole := stored[key(place.path)]).tensor is None:
+        whole: Any = _find(stored, place.path) if place.parts is None else Stored("", shape=target.shape)
+        if whole.tensor is None:
             return whole.value
-        host = leaves.zeros(whole.shape, whole.dtype)
+        dtype = whole.dtype if leaves.is_value(target) else leaves.dtype_name(target.dtype)
+        host = leaves.zeros(whole.shape, dtype)
         for tree_path, part in place.split(host):
-            entry: Any = stored[key(tree_path)]
-            entry.file.read(entry.tensor, leaves.in_file_order(part, whole.dtype), entry.checksum)
-        return leaves.from_host(host, whole.dtype, whole.weak, target)
+            _read_into(part, dtype, _find(stored, tree_path))
+        return leaves.from_host(host, dtype, whole.weak, target)
 
     return jax.tree.unflatten(jax.tree.structure(like, is_leaf=is_handle), itertools.starmap(leaf, _placed(like)))
+
+
+def _read_into(out: np.ndarray, dtype: str, entry: Any) -> None:
+    if entry.dtype == dtype:
+        entry.file.read(entry.tensor, leaves.in_file_order(out, dtype), entry.checksum)
+        return
+    entry.file.read(entry.tensor, values := leaves.zeros(entry.shape, entry.dtype), entry.checksum)
+    if values.itemsize == 1:  # NumPy cannot convert between all of these.
+        values = values.astype(np.float32)
+    if leaves.exceeds(values, out.dtype):
+        problem = f"does not fit like: {entry.tensor!r} holds numbers beyond the range of {dtype}; choose a wider one"
+        raise UnusableFile(entry.file.path, problem)
+    out[...] = values
 
 
 def _expected(like: Any) -> Iterator[tuple[TreePath, Stored]]:
@@ -112,14 +159,17 @@ def _expected(like: Any) -> Iterator[tuple[TreePath, Stored]]:
             )
 
 
-def _mismatches(like: Any, stored: dict[Any, Stored], key: Callable[[TreePath], Any], partial: bool) -> Iterator[str]:
+def _mismatches(like: Any, stored: dict[Any, Stored], partial: bool, cast: bool) -> Iterator[str]:
     taken = set()  # by identity, so that one name of a tied weight is enough
     for path, expected in _expected(like):
-        taken.add(id(found := stored.get(key(path))))
+        taken.add(id(found := _find(stored, path)))
         if found is None:
             yield f"the file lacks {dotted(path)!r}"
         elif not _fits(found, expected):
-            yield f"{dotted(path)!r} is {found} in the file and {expected} in like"
+            can_cast = found.shape == expected.shape and leaves.can_cast(found.dtype, expected.dtype)
+            if not (cast and can_cast):
+                remedy = ", which cast=True would convert" * can_cast
+                yield f"{dotted(path)!r} is {found} in the file and {expected} in like{remedy}"
     if extras := [] if partial else [name for name, entry in stored.items() if id(entry) not in taken]:
         first, *others = (name if isinstance(name, str) else dotted(name) for name in extras)
         yield f"like lacks {first!r}{f' and {len(others)} more' * bool(others)}, which partial=True would leave out"

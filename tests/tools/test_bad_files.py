@@ -180,9 +180,9 @@ def test_a_file_of_another_format_is_refused(file, write):
 
 
 def test_a_dtype_that_cannot_be_loaded_is_named(file):
-    header = json.dumps({"w": {"dtype": "F4", "shape": [2], "data_offsets": [0, 1]}}).encode()
-    file.write_bytes(len(header).to_bytes(8, "little") + header + b"\0")
-    with refused(file, "holds 'w' as F4; only BOOL, "):
+    header = json.dumps({"w": {"dtype": "F6_E2M3", "shape": [4], "data_offsets": [0, 3]}}).encode()
+    file.write_bytes(len(header).to_bytes(8, "little") + header + bytes(3))
+    with refused(file, "holds 'w' as F6_E2M3; only BOOL, "):
         xp.load(file)
 
 

@@ -120,3 +120,20 @@ def test_an_index_that_cannot_be_followed_is_refused(tmp_path, text, cause):
     (index := checkpoint(tmp_path)).write_text(text)
     with pytest.raises(ValueError, match=re.escape(cause)):
         xp.load(index)
+
+
+def test_a_part_loads_though_a_shard_lacks_a_tensor_that_it_does_not_need(tmp_path):
+    index, part = checkpoint(tmp_path, WEIGHT_MAP | {"gone": SHARDS[1]}), {"h.1.bias": WEIGHTS["h.1.bias"]}
+    assert_identical(xp.load(index, like=part, partial=True), part)
+    with pytest.raises(ValueError, match="lacks the tensor 'gone'"):
+        xp.load(index, like={"gone": np.ones(1)}, partial=True)
+
+
+@pytest.mark.parametrize("shard", SHARDS)
+def test_the_index_decides_a_tie_over_an_old_copy_in_a_shard(tmp_path, shard):
+    index, head = checkpoint(tmp_path, index_notes=TIE), {"head.weight": WEIGHTS["emb.weight"]}
+    tensors = {name: x for name, x in WEIGHTS.items() if WEIGHT_MAP[name] == shard}
+    safetensors.numpy.save_file(tensors | {"head.weight": np.zeros((3, 2))}, tmp_path / shard)
+    assert_identical(on_host(xp.load(index)), WEIGHTS | head)
+    assert_identical(xp.load(index, like=WEIGHTS), WEIGHTS)
+    assert_identical(xp.load(index, like=head, partial=True), head)
