@@ -24,7 +24,8 @@ def upgrades():
 def test_the_samples_pass_with_every_upgrade():
     """In a process of its own, since JAX reads some of the flags when a function is decorated."""
     assert "jax_remat3" in upgrades()
-    flags = {name.upper(): "1" for name in upgrades()}
+    # Only JAX 0.10 marks this one, and with it and `jax_scan3` cannot lower a scatter in a loop of its own.
+    flags = {name.upper(): "1" for name in upgrades() if name != "jax_refs_to_pins"}
     run_python("-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "sample_of", UPGRADED="1", **flags)
 
 

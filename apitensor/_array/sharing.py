@@ -8,7 +8,6 @@ deleter then frees XLA's capsule too, from any thread, which a callback into Pyt
 import ctypes
 from typing import Any
 
-import jax
 import numpy as np
 
 from apitensor._array.access import export
@@ -57,8 +56,8 @@ _pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char
 )
 
 
-def is_row_major(value: jax.Array) -> bool:
-    order = [axis for axis in value.format.layout.major_to_minor if value.shape[axis] > 1]  # type: ignore[union-attr]
+def is_row_major(value: Any) -> bool:
+    order = [axis for axis in value.format.layout.major_to_minor if value.shape[axis] > 1]
     return value.size == 0 or order == sorted(order)
 
 
@@ -67,7 +66,7 @@ def _view_to_share(x: Handle, copy: bool | None) -> View | None:
     return x._view if copy is False and x.size else None
 
 
-def _in_memory(view: View, error: type[Exception]) -> tuple[jax.Array, int, list[int]]:
+def _in_memory(view: View, error: type[Exception]) -> tuple[Any, int, list[int]]:
     """The buffer of its base, and its offset and strides there, in elements."""
     place = None if view.part or view.may_leave else address(layers_of(view))
     if place is None or not is_row_major(value := share(view.base)):

@@ -95,7 +95,7 @@ def _unrewritten(
     """
     dtype = operands[0].dtype
     if rank_of(dtype) == COMPLEX:  # A product would make NaN of an infinite part.
-        return operands[0] / jnp.where(jnp.isnan(operands[0]), *operands)
+        return operands[0] / jnp.where(jnp.isnan(operands[0]), operands[0], operands[1])
     one = lax.optimization_barrier(jnp.ones((), working_dtype(dtype)))
     hidden = [x.astype(one.dtype) * one for x in operands]
     if operation == "sqrt":

@@ -66,7 +66,7 @@ class _Pinned:
         return _HOST
 
 
-def _address_on_gpu(value: jax.Array) -> int:
+def _address_on_gpu(value: Any) -> int:
     """0 where the address does not matter. JAX itself sees to the alignment of host memory."""
     return value.unsafe_buffer_pointer() if value.size and value.device.platform != "cpu" else 0
 

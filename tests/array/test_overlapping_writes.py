@@ -114,3 +114,16 @@ def _shifted(v):
 def test_a_tangent_is_shifted_as_its_value_is():
     v, expected = jnp.asarray(DATA, float), np.concatenate([DATA[:COLUMNS], DATA[:-COLUMNS]]).reshape(ROWS, COLUMNS)
     np.testing.assert_array_equal(jax.jit(lambda v: jax.jvp(_shifted, (v,), (2 * v,)))(v), [expected, 2 * expected])
+
+
+def test_the_program_of_an_unrolled_stencil_grows_no_faster_than_its_steps():
+    def operations(steps):
+        def relax(u):
+            for _ in range(steps):
+                u[1:-1, 1:-1] += u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2]
+                u[1:-1, 1:-1] *= 0.2
+            return u
+
+        return jax.jit(relax).lower(xp.ones((32, 32))).compile().as_text().count(" add(")
+
+    assert 0 < operations(12) <= 3 * operations(6)
