@@ -110,7 +110,7 @@ def _updating(formula: Formula) -> Formula:
         taken, positions = gathered(bases, table, bucket)
         target, result = bases[0], formula(*taken)
         check_same_kind(f"in-place {name_of(formula)}", result.dtype, target.dtype)
-        flat, result = kept_apart(target.ravel(), result.astype(target.dtype))
+        flat, result = kept_apart(target.ravel(), result.size, lambda _: result.astype(target.dtype))
         return hidden(flat.at[positions].set(result, mode="promise_in_bounds")).reshape(target.shape)
 
     program.__name__ = formula.__name__

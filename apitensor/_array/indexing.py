@@ -76,7 +76,7 @@ def write(view: View, value: jax.Array, picking: Picking | None = None, points: 
         return x
     value = value.astype(view.dtype)
     if picking or view.may_leave or view.size < x.size:
-        x, (value, points) = kept_apart(x, (value, points))
+        x, (value, points) = kept_apart(x, value.size, lambda _: (value, points))
     value = jnp.broadcast_to(value.reshape(value.shape[max(value.ndim - len(shape), 0) :]), shape)
     if part in COMPLEX_PARTS:
         old = read(View(x, layers), picking, points)

@@ -5,6 +5,7 @@ that may leave its array is gathered and scattered, with the elements outside dr
 """
 
 import functools
+import math
 import operator
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -60,8 +61,8 @@ class _Operands:
             masks.append((position >= low) & (position < high))
         return functools.reduce(operator.and_, masks) if masks else None
 
-    def read(self, window: Placement) -> jax.Array:
-        x, runs = self.arrays[window.array], window.runs
+    def read(self, x: jax.Array, window: Placement) -> jax.Array:
+        runs = window.runs
         if not runs:
             return x
         extents = [abs(run.reach) + 1 for run in runs]
@@ -82,8 +83,8 @@ class _Operands:
         order = sorted(range(x.ndim), key=lambda axis: runs[axis].along or 0) if window.is_transposed else range(x.ndim)
         return _turned(box, runs, listed).transpose(*order).reshape(self._spread(runs))
 
-    def write(self, window: Placement, values: jax.Array) -> jax.Array:
-        (x, values), runs = kept_apart(self.arrays[0], values), window.runs
+    def write(self, x: jax.Array, window: Placement, values: jax.Array) -> jax.Array:
+        runs = window.runs
         listed = [axis for axis, run in enumerate(runs) if abs(run.step) > 1 or run.along in self.limits]
         box = _turned(values.reshape([run.size for run in runs]), runs, listed)
         inside = self.inside([runs[axis].size for axis in listed], [runs[axis].along for axis in listed])
@@ -123,16 +124,20 @@ def apply(*operands: jax.Array, plan: Plan, function: ScalarFunction, dtype: DTy
 
     with _wide_enough(plan, operands[: plan.arrays]):
         call = _Operands(plan, operands[: plan.arrays], operands[plan.arrays :], inside)
-        values = [call.read(window) for window in plan.sources]
         present = call.inside(plan.shape, range(-len(plan.shape), 0))
-        if present is not None:
-            # A slope may be infinite at a skipped element, and this keeps the NaN out of the gradient.
-            captured = len(function.jaxpr.constvars)
-            values[captured:] = [jnp.where(present, x, lax.stop_gradient(x)) for x in values[captured:]]
-        result = jnp.broadcast_to(evaluate(function, *values).astype(dtype), plan.shape)
-        if plan.target is not None:
-            return hidden(call.write(plan.target, result))
-        return result if present is None else jnp.where(present, result, missing_value(dtype))
+
+        def compute(target: Any = None) -> jax.Array:
+            values = [call.read(target if x == plan.target else operands[x.array], x) for x in plan.sources]
+            if present is not None:
+                # A slope may be infinite at a skipped element, and this keeps the NaN out of the gradient.
+                captured = len(function.jaxpr.constvars)
+                values[captured:] = [jnp.where(present, x, lax.stop_gradient(x)) for x in values[captured:]]
+            return jnp.broadcast_to(evaluate(function, *values).astype(dtype), plan.shape)
+
+        if plan.target is None:
+            return compute() if present is None else jnp.where(present, compute(), missing_value(dtype))
+        target, result = kept_apart(operands[0], math.prod(plan.shape), compute)
+        return hidden(call.write(target, plan.target, result))
 
 
 def _opaque_if_shared(plan: Plan, place: int, x: jax.Array) -> jax.Array:
