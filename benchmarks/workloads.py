@@ -66,3 +66,30 @@ def retrieval(name: str) -> tuple[np.ndarray, np.ndarray, int, np.ndarray | None
     queries = {"scan": 1, "batch": 64, "candidates": 64}[name]
     ids = rng.integers(0, len(documents), (queries, 256)) if name == "candidates" else None
     return np.full(queries, 32, np.int32), documents, 128, ids
+
+
+class AttentionWorkload(NamedTuple):
+    lengths: np.ndarray
+    heads: int
+    key_heads: int
+    width: int
+    causal: bool
+
+
+ATTENTION = ("queries", "passages", "narrow", "chats", "uniform")
+
+
+def attention(name: str) -> AttentionWorkload:
+    rng = np.random.default_rng(0)
+    if name == "queries":
+        return AttentionWorkload(_lengths(rng, 4096, 12, 0.5, 64), 12, 12, 64, False)
+    if name in ("passages", "narrow"):
+        return AttentionWorkload(_lengths(rng, 1024, 90, 0.6, 512), 12, 12, 32 if name == "narrow" else 64, False)
+    if name == "chats":
+        return AttentionWorkload(_lengths(rng, 64, 600, 1.0, 8192), 32, 8, 128, True)
+    return AttentionWorkload(np.full(16, 4096, np.int32), 16, 16, 128, True)
+
+
+def short_texts() -> np.ndarray:
+    """About 8,192 tokens in texts of about 50, cut at 256."""
+    return _lengths(np.random.default_rng(0), 164, 39, 0.7, 256)

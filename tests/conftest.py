@@ -1,5 +1,7 @@
 import collections
+import contextlib
 import gc
+from pathlib import Path
 
 import jax
 import pytest
@@ -9,7 +11,8 @@ from apitensor._compat import HAS_KERNELS
 
 jax.config.update("jax_num_cpu_devices", 8)  # before anything asks for a device
 
-from tests.support import FORMS, KERNEL_PATH, ON_GPU  # noqa: E402
+from tests.gpu.families import paths_of  # noqa: E402
+from tests.support import KERNEL_PATH, ON_GPU, portable_form  # noqa: E402
 
 
 def pytest_configure(config):
@@ -22,24 +25,26 @@ def pytest_configure(config):
 def pytest_addoption(parser):
     parser.addoption("--gpu", metavar="CAPABILITY", help="compile for a GPU that is not here, such as 8.0")
     parser.addoption("--family", action="append", help="of the cases and programs in tests/gpu, run only this family's")
+    parser.addoption("--list-unimportable", metavar="FILE", help="write the tests that lack a library to FILE")
     parser.addoption("--cases", type=int, metavar="N", help="run only the first N cases of each test")
-    parser.addoption("--both-forms", action="store_true", help="also run the kernels in their form for other GPUs")
+    parser.addoption(
+        "--portable",
+        action="append",
+        default=[],
+        metavar="FAMILY",
+        help="run this family's kernels once more, in the form that other GPUs than Hopper get",
+    )
 
 
 def pytest_generate_tests(metafunc):
-    if metafunc.config.getoption("both_forms"):
+    families = metafunc.config.getoption("portable")
+    if families and any(map(metafunc.definition.path.is_relative_to, paths_of(families))):
         metafunc.parametrize("form", ["own", "portable"], indirect=True)
 
 
 @pytest.fixture(autouse=True)
 def form(request):
-    """With ``--both-forms``, a test runs once more with the kernels that GPUs other than Hopper get."""
-    if getattr(request, "param", "own") == "own":
-        yield
-        return
-    from apitensor.pallas.gpu.devices import pretend
-
-    with pretend(FORMS["portable"]):
+    with portable_form() if getattr(request, "param", None) == "portable" else contextlib.nullcontext():
         yield
 
 
@@ -54,6 +59,12 @@ def pytest_collection_modifyitems(config, items):
         if has_turn and (form != "portable" or item.get_closest_marker("kernels")):
             kept.append(item)
     items[:] = kept
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if path := config.getoption("list_unimportable"):
+        skipped = terminalreporter.stats.get("skipped", [])
+        Path(path).write_text("".join(f"{x.nodeid}\n" for x in skipped if "could not import" in x.longrepr[2]))
 
 
 def pytest_runtest_setup(item):

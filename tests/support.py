@@ -23,6 +23,13 @@ FORMS = {"hopper": (9, 0), "portable": (8, 0)}  # of the kernels, with a capabil
 gpu = functools.partial(pytest.param, marks=pytest.mark.gpu)  # a case of a test that runs only on a GPU
 
 
+def portable_form():
+    """A context in which kernels take the form that other GPUs than Hopper get."""
+    from apitensor.pallas.gpu.devices import pretend
+
+    return pretend(FORMS["portable"])
+
+
 def lower_for_cuda(function, *arguments, **jit_options):
     """The text of the program that a GPU would be given, made without one."""
     if not HAS_KERNELS:

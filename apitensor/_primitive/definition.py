@@ -25,6 +25,7 @@ from apitensor._formula.scalar_function import without_mesh
 from apitensor._primitive import sharding
 from apitensor._primitive.implementation import Implementation, current_implementation
 from apitensor._primitive.implementation import implementation as use_implementation
+from apitensor._primitive.parents import Cut, find_cut
 
 _logger = logging.getLogger("apitensor")
 
@@ -61,6 +62,8 @@ class Rules:
     spread: Callable[..., Any] | None = None  # Like `xla`; on automatic mesh axes it stands in for both paths.
     multiple_results: bool = False
     counts_members: bool = False  # xla, kernel, unsupported and slower also get `members`, the product of the vmaps
+    has_loops: bool = False  # in `xla`, for which the compiler would gather operands in spite of `axes`
+    reads_parents: int = 0  # The kernel also gets `cuts`: a `Cut` for each of so many leading operands.
 
 
 def define_primitive(name: str, rules: Rules) -> Callable[..., Any]:
@@ -70,8 +73,10 @@ def define_primitive(name: str, rules: Rules) -> Callable[..., Any]:
     operation = _Operation(name, primitive, rules)
     primitive.def_impl(functools.partial(_run_eagerly, primitive))
     primitive.def_abstract_eval(functools.partial(_result_types, rules))
-    mlir.register_lowering(primitive, functools.partial(_lower, operation, False))
-    mlir.register_lowering(primitive, functools.partial(_lower, operation, True), platform="cuda")
+    for platform in (None, "cuda"):
+        lowering = functools.partial(_lower, operation, platform == "cuda")
+        # A cached lowering would not see where its operands come from.
+        mlir.register_lowering(primitive, lowering, platform=platform, cacheable=not rules.reads_parents)
     batching.primitive_batchers[primitive] = functools.partial(_batch, operation)
     ad.primitive_jvps[primitive] = functools.partial(_jvp, rules)
     if rules.transpose is not None:
@@ -277,10 +282,27 @@ def _lower(
         if not reason:
             path = functools.partial(_run_kernel, rules, implementation)
     # The compiler would gather the operands of a kernel, and of the loops that XLA paths without `axes` run.
-    if spread and (path is not rules.xla or (mapped and rules.axes is None)):
+    if spread and (path is not rules.xla or rules.has_loops or (mapped and rules.axes is None)):
         by_shard = operation.by_shard(types, implementation=implementation, mapped=mapped, **params)
         return _emit(sharding.over_automatic_axes(*by_shard), spread, operands)
+    if path is not rules.xla and rules.reads_parents:
+        return _emit_with_cuts(functools.partial(path, **given), rules.reads_parents, mapped, context, operands)
     return _emit(_over_levels(functools.partial(path, **given), mapped), context, operands)
+
+
+def _emit_with_cuts(
+    kernel: Callable[..., Any], count: int, mapped: Levels, context: mlir.LoweringRuleContext, operands: Sequence[Any]
+) -> Any:
+    """The parents become further operands. XLA drops the cuts that the kernel then leaves unread."""
+    cuts = [Cut(x, []) if mapped else find_cut(x) for x in operands[:count]]
+    values = [*operands, *dict.fromkeys(cut.parent for cut in cuts if cut.steps)]
+    dtypes = {cut.parent: x.dtype for cut, x in zip(cuts, context.avals_in, strict=False)}  # type: ignore[attr-defined]
+    types = [*context.avals_in, *(ShapedArray(x.type.shape, dtypes[x]) for x in values[len(operands) :])]
+
+    def run(*arrays: jax.Array) -> Any:
+        return kernel(*arrays[: len(operands)], cuts=[x._replace(parent=arrays[values.index(x.parent)]) for x in cuts])
+
+    return _emit(_over_levels(run, mapped), context.replace(avals_in=types), values)
 
 
 def _run_kernel(rules: Rules, implementation: Implementation, *operands: jax.Array, **params: Any) -> Any:

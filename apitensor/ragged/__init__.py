@@ -1,5 +1,6 @@
 """Batches of sequences of different lengths, and the matching of one against another, with no padding in memory."""
 
+from apitensor.ragged._attention.functions import attention
 from apitensor.ragged._concat import concat
 from apitensor.ragged._match.functions import match_matrix, match_size
 from apitensor.ragged._match.matches import Matches
@@ -12,6 +13,7 @@ __all__ = [
     "Matches",
     "Quantized",
     "Ragged",
+    "attention",
     "concat",
     "match_matrix",
     "match_size",

@@ -1,4 +1,4 @@
-"""Check the kernels on a GPU, and record which have passed. Any other argument goes to pytest.
+"""Check the kernels on a GPU, and record which have passed.
 
 It runs the cases and the programs of this folder, the tests of the layer that kernels are written on, the first case
 of every other test of a kernel, all in both forms, and a case of each family under compute-sanitizer.
@@ -12,7 +12,6 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from pathlib import Path
 
 # Many processes share the GPU, and none needs its products tuned.
 ON_THE_GPU = os.environ | {
@@ -25,19 +24,19 @@ os.environ["JAX_PLATFORMS"] = "cpu"  # so that the fingerprints are the same on 
 
 import jax  # noqa: E402
 
-from tests.gpu.cases import CASES, FAMILIES  # noqa: E402
+from tests.gpu.cases import CASES  # noqa: E402
+from tests.gpu.families import TESTS, paths_of  # noqa: E402
 from tests.gpu.fingerprints import digest, fingerprints  # noqa: E402
 
-TESTS, RECORD = Path(__file__).parent.parent, Path(__file__).with_name("checked.json")
+RECORD = TESTS / "gpu" / "checked.json"
 
 
-def run_tests(families, pytest_arguments):
-    patterns = ["gpu", "pallas", *(pattern for family in families for pattern in FAMILIES[family])]
-    paths = sorted({str(path) for pattern in patterns for path in TESTS.glob(pattern)})
-    options = ["-q", "-n", str(os.cpu_count()), "--dist", "worksteal", "--both-forms", "--cases", "1"]
-    options += ["--ignore-glob=*/test_lowering.py", *(f"--family={family}" for family in families)]
-    command = [sys.executable, "-m", "pytest", "-m", "kernels or gpu", *options, *pytest_arguments]
-    return subprocess.run([*command, *paths], env=ON_THE_GPU).returncode == 0
+def run_tests(families, with_two_forms, exit_first):
+    options = f"-q --tb=short -n {os.cpu_count()} --dist worksteal --cases 1 --ignore-glob=*/test_lowering.py".split()
+    options += ["-m", "kernels or gpu", *["-x"] * exit_first]
+    options += [*(f"--family={x}" for x in families), *(f"--portable={x}" for x in with_two_forms)]
+    command = [sys.executable, "-m", "pytest", *options, TESTS / "gpu", *paths_of(families)]
+    return subprocess.run(command, env=ON_THE_GPU).returncode == 0
 
 
 def sanitize(tool, case):
@@ -51,14 +50,14 @@ def sanitize(tool, case):
     return result.returncode == 0, f"{tool} on {case.name}: {result.stdout[-3000:] if result.returncode else 'clean'}"
 
 
-def check(cases, pytest_arguments):
-    first_of_family = {case.family: case for case in reversed(cases)}
+def check(cases, exit_first):
+    """``cases`` come with their fingerprints."""
+    first_of_family = {case.family: case for case, _ in reversed(cases)}
+    with_two_forms = {case.family for case, kernels in cases if any(len(set(x)) > 1 for x in kernels.values())}
     with ThreadPoolExecutor(max(1, os.cpu_count() // 4)) as pool:
-        runs = [
-            pool.submit(sanitize, tool, case) for case in first_of_family.values() for tool in ("racecheck", "memcheck")
-        ]
-        passed = run_tests(sorted(first_of_family), pytest_arguments)
-        pool.shutdown(cancel_futures=not passed)
+        runs = [pool.submit(sanitize, tool, x) for tool in ("racecheck", "memcheck") for x in first_of_family.values()]
+        passed = run_tests(sorted(first_of_family), sorted(with_two_forms), exit_first)
+        pool.shutdown(cancel_futures=exit_first and not passed)
     reports = [run.result() for run in runs if not run.cancelled()]
     print(*(report for _, report in reports), sep="\n")
     return passed and all(is_clean for is_clean, _ in reports)
@@ -68,31 +67,29 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.gpu", description=__doc__)
     parser.add_argument("--changed", action="store_true", help="only the kernels that have changed since they passed")
     parser.add_argument("--list", action="store_true", help="name those kernels and stop; this needs no GPU")
-    (arguments, pytest_arguments), start = parser.parse_known_args(), time.monotonic()
+    parser.add_argument("-x", "--exitfirst", action="store_true", help="stop at the first test that fails")
+    arguments, start = parser.parse_args(), time.monotonic()
 
-    record = json.loads(RECORD.read_text()) if RECORD.exists() else {}
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        by_case = list(pool.map(fingerprints, (case.name for case in CASES)))
-    hashes = {name: digest(*(x[name] for x in by_case if name in x)) for name in sorted(set().union(*by_case))}
-    passed = {entry["hash"]: entry for entry in record.values()}
-    changed = [name for name in hashes if hashes[name] not in passed]
+        cases = list(zip(CASES, pool.map(fingerprints, (case.name for case in CASES)), strict=True))
+    names = sorted({name for _, kernels in cases for name in kernels})
+    hashes = {name: digest(*(x for _, kernels in cases for x in kernels.get(name, ()))) for name in names}
+    passed = {entry["hash"]: entry for entry in json.loads(RECORD.read_text()).values()}
+    changed = [name for name in names if hashes[name] not in passed]
     if arguments.list or (arguments.changed and not changed):
-        versions = ", ".join(sorted({entry["jax"] for entry in record.values()}))
-        print(f"Of {len(hashes)} kernels, on JAX {jax.__version__}, these have changed since they passed on a GPU")
-        print(f"with JAX {versions}: {', '.join(changed) or 'none'}")
+        versions = ", ".join(sorted({entry["jax"] for entry in passed.values()}))
+        print(f"{len(names)} kernels, lowered with JAX {jax.__version__}; the record is from JAX {versions}.")
+        print(f"Changed since they passed on a GPU: {', '.join(changed) or 'none'}")
         return 0
 
-    wanted = changed if arguments.changed else hashes
     ask = [sys.executable, "-c", "import jax; print(jax.devices('cuda')[0].device_kind)"]
-    gpu = subprocess.run(ask, env=ON_THE_GPU, capture_output=True, text=True).stdout.strip()
-    if not gpu:
+    if not (gpu := subprocess.run(ask, env=ON_THE_GPU, capture_output=True, text=True).stdout.strip()):
         parser.error("JAX finds no NVIDIA GPU here; only --list works without one")
-    if not check(
-        [case for case, kernels in zip(CASES, by_case, strict=True) if kernels.keys() & wanted], pytest_arguments
-    ):
+    wanted = changed if arguments.changed else names
+    if not check([(case, kernels) for case, kernels in cases if kernels.keys() & wanted], arguments.exitfirst):
         return 1
     passed |= {hashes[name]: {"hash": hashes[name], "gpu": gpu, "jax": jax.__version__} for name in wanted}
-    lines = (f" {json.dumps(name)}: {json.dumps(passed[hashes[name]])}" for name in hashes)
+    lines = (f" {json.dumps(name)}: {json.dumps(passed[hashes[name]])}" for name in names)
     RECORD.write_text("{\n" + ",\n".join(lines) + "\n}\n")
     print(f"{len(wanted)} kernels passed on {gpu} in {time.monotonic() - start:.0f} s. Commit {RECORD.name}.")
     return 0

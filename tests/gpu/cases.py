@@ -11,21 +11,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import apitensor as xp
 from apitensor import nn, optim, ragged, slices
 from apitensor.ragged import Ragged
-
-# The other tests of each family's kernels.
-FAMILIES = {
-    "match": ["ragged/test_match*", "ragged/test_topk.py"],
-    "maxsim": ["ragged/test_maxsim.py"],
-    "search": ["ragged/test_search.py"],
-    "segments": ["ragged/test_segments.py", "ragged/test_editing.py"],
-    "slices": ["slices"],
-    "nn": ["nn"],
-    "optim": ["optim"],
-}
 
 
 class Argument(NamedTuple):
@@ -64,10 +54,18 @@ class Case:
         rng = np.random.default_rng(0)
         return [jnp.asarray(np.asarray(x.draw(rng, x.shape)).astype(jnp.dtype(x.dtype))) for x in self.arguments]
 
+    def results_of(self, program):
+        with self.on("auto"):
+            return [np.asarray(x).astype(np.float64) for x in jax.tree.leaves(program(*self.drawn()))]
+
     @contextlib.contextmanager
     def on(self, implementation):
         with xp.implementation(implementation), jax.enable_x64(any(x.dtype.endswith("64") for x in self.arguments)):
             yield
+
+
+def each(cases):
+    return pytest.mark.parametrize("case", cases, ids=lambda case: case.name)
 
 
 def with_gradients(function, *moving):
@@ -79,6 +77,16 @@ def with_gradients(function, *moving):
         return sum(jnp.sum(x.ravel().astype("float32") * (jnp.arange(x.size) % 5 - 1.5)) for x in floats), results
 
     return jax.grad(weighed, moving, has_aux=True)
+
+
+def _attention(dtype, heads, key_heads, width, sequences, masks_keys=False, **options):
+    def run(fused, is_allowed, bounds):
+        parts = jnp.split(fused, [heads * width, (heads + key_heads) * width], axis=1)
+        q, k, v = (Ragged(x.reshape(len(x), -1, width), bounds) for x in parts)
+        return ragged.attention(q, k, v, key_mask=is_allowed if masks_keys else None, **options).values
+
+    arrays = eighths(2001, (heads + 2 * key_heads) * width, dtype=dtype), integers(2001, below=3, dtype="bool")
+    return Case("attention", f"attention-{dtype}-{width}", with_gradients(run, 0), [*arrays, offsets(sequences, 2001)])
 
 
 def _match(dtype, width, pairs, precision=None):
@@ -176,6 +184,11 @@ def _optim(dtype, shapes, **options):
 
 
 CASES = [
+    # Several warpgroups; several heads for a block; narrow strips; results in parts, and the least shared memory.
+    _attention("bfloat16", 2, 1, 128, 3, causal=True),
+    _attention("bfloat16", 4, 4, 64, 40),
+    _attention("float16", 3, 1, 80, 40, masks_keys=True),
+    _attention("float16", 1, 1, 256, 3, window=(200, 10)),
     # Whole vectors and a long x; vectors of two elements, and pieces too many to keep; TF32; exact products.
     _match("bfloat16", 128, 10),
     _match("float16", 1022, 2000),

@@ -1,10 +1,12 @@
 """Compiling to machine code for a GPU that is not here. It needs JAX's CUDA plugin and ptxas, but no driver."""
 
+import re
 from unittest import mock
 
 import jax
 from jax.experimental import topologies
 
+LAUNCH = 'custom_call_target="mosaic_gpu_v2"'  # in a compiled program's text
 # The shared memory that a block may ask for, in KB.
 _SHARED_KB = {(8, 0): 163, (9, 0): 227, (12, 0): 99}
 
@@ -53,3 +55,10 @@ def compile_for(capability, jitted, *arguments):
         mock.patch.object(core, "_SMEM_SIZE_BOUND", _SHARED_KB[capability] * 1024),
     ):
         return jitted.lower(*shapes).compile()
+
+
+def fused_launches(program):
+    """The computations that hold a launch, and that a fusion calls."""
+    text = program.as_text()
+    holders = {re.search(r"%[\w.-]+", part)[0] for part in text.split("\n\n") if LAUNCH in part}
+    return holders & set(re.findall(r" fusion(?:-start)?\(.*calls=(%[\w.-]+)", text))

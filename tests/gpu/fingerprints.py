@@ -42,15 +42,16 @@ def _launches(case, capability):
 
 
 def fingerprints(name):
-    """For each kernel that the case of this name launches, one hash of all those launches."""
+    """For each kernel that the case of this name launches, a hash of those launches in each form."""
     (case,), hashes = (case for case in CASES if case.name == name), collections.defaultdict(list)
     for capability in FORMS.values():
-        for kernel, launch in _launches(case, capability):
-            hashes[kernel].append(launch)
-    return {kernel: digest(*hashes[kernel]) for kernel in sorted(hashes)}
+        launches = list(_launches(case, capability))
+        for kernel in sorted({kernel for kernel, _ in launches}):
+            hashes[kernel].append(digest(*(launch for other, launch in launches if other == kernel)))
+    return dict(hashes)
 
 
 if __name__ == "__main__":
     for name in (case.name for case in CASES if re.search("".join(sys.argv[1:]), case.name)):
-        for kernel, fingerprint in fingerprints(name).items():
-            print(name, kernel, fingerprint, flush=True)
+        for kernel, hashes in fingerprints(name).items():
+            print(name, kernel, *hashes, flush=True)

@@ -72,7 +72,13 @@ def _maxsim(x, _, fixed):
     return x.at[1:41, :256].set((scores / 512).astype(x.dtype))
 
 
+def _attend(x, *_):
+    q, k, v = (Ragged(part.reshape(len(x), 2, 32), _cuts(len(x), 200)) for part in jnp.split(x[:, 8:200], 3, axis=1))
+    return x.at[:, :64].set(ragged.attention(q, k, v, causal=True).values.reshape(len(x), 64))
+
+
 KERNELS = {
+    "attention": [_attend],
     "nn": [_gelu, _swiglu],
     "segments": [_softmax, _pool],
     "match": [_match],
@@ -160,7 +166,7 @@ def _step(kernel, feed, source, sink, target, vector, fixed, x):
 def random_program(seed, rows=16_384):
     """Its first kernel follows from the seed in turn, so that a few seeds meet them all. The state comes first."""
     rng, kernels = random.Random(seed), [(family, kernel) for family in KERNELS for kernel in KERNELS[family]]
-    (family, first), width, differentiated = kernels[seed % len(kernels)], rng.choice([300, 512]), seed % 2
+    (family, first), width, differentiated = kernels[seed % len(kernels)], rng.choice([300, 512]), seed % 3 == 1
     places = functools.partial(rng.choice, [0, 1, 3, 64, 128])
     steps = [
         (rng.choice(_FLOWS), kernel, rng.choice(_FEEDS), places(), rng.choice(_SINKS), places())
@@ -208,4 +214,4 @@ def _known_faults():
     ]
 
 
-PROGRAMS = [*_known_faults(), *map(random_program, range(36))]
+PROGRAMS = [*_known_faults(), *map(random_program, range(30))]

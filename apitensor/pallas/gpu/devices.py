@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 from jax.extend.backend import get_default_device
 
+from apitensor import _compat
 from apitensor._primitive.implementation import current_implementation
 
 Capability = tuple[int, int]
@@ -69,4 +70,11 @@ def why_no_kernels() -> str | None:
         return f"the kernels need compute capability 8.0 or later, and this GPU has {found}"
     if min(_capabilities()) < _HOPPER and not _pretended.value and get_default_device().platform != "gpu":
         return "Mosaic writes for JAX's default device, and for capability 9.0 if that is no GPU"
+    return None
+
+
+def why_no_plain_kernels() -> str | None:
+    """What else keeps a kernel in plain Pallas from running."""
+    if interpreting() and not (_compat.INTERPRETS_PLAIN_PALLAS and current_gpu().is_hopper):
+        return "Pallas interprets this kernel only from JAX 0.12.2 on, and only in its form for Hopper"
     return None

@@ -33,7 +33,11 @@ def launch(
     Each operand is a pytree of arrays, each result one of shapes and `InPlace` arrays, and each scratch one of Pallas's
     ``SMEM`` and ``Barrier``. ``results`` is a list of results, or a single one.
     """
-    options = {"num_threads": warpgroups, "thread_name": WARPGROUP, "scratch_types": jax.tree.leaves(scratch)}
+    options: dict[str, Any] = {
+        "num_threads": warpgroups,
+        "thread_name": WARPGROUP,
+        "scratch_types": jax.tree.leaves(scratch),
+    }
     options["compiler_params"] = plgpu.CompilerParams(**compiler_params)
 
     def run(grid: Grid, *arrays: Sequence[Any]) -> Sequence[jax.Array]:

@@ -16,6 +16,7 @@ from apitensor._array.dtypes import working_dtype
 from apitensor._descriptions.ranking import from_key, to_key
 from apitensor._descriptions.search import PADDING, Search
 from apitensor._primitive.definition import Shape
+from apitensor._primitive.trees import define_on_trees
 from apitensor.ragged._maxsim import rules, xla
 from apitensor.ragged._offsets import missing_unless
 
@@ -94,6 +95,6 @@ def _jvp(operands: Sequence[Any], tangents: Sequence[Any], *, k: int, precision:
     return results, [tangent, None]
 
 
-best_documents = rules.define_search(
+best_documents = define_on_trees(
     "maxsim_topk", shape=_shapes, xla=_xla, kernel=_kernel, jvp=_jvp, unsupported=rules.why_no_kernel
 )

@@ -5,7 +5,7 @@ scored best in each document that its query meets. Nothing else is kept for the 
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -14,25 +14,12 @@ from jax import lax
 
 from apitensor._array.dtypes import working_dtype
 from apitensor._descriptions.search import Search
-from apitensor._primitive.definition import Rules, Shape, define_primitive
+from apitensor._primitive.definition import Shape
+from apitensor._primitive.trees import define_on_trees
 from apitensor.ragged._maxsim import xla
 from apitensor.ragged._offsets import locate, take_rows
 from apitensor.ragged._topk.winners import won_products
 from apitensor.ragged._trilinear import bilinear_tangent, why_no_product_kernel
-
-
-def define_search(name: str, *, jvp: Callable[..., Any], **rules: Callable[..., Any]) -> Callable[..., list[jax.Array]]:
-    """`define_primitive` for rules whose operands are pytrees, a `Search` first."""
-
-    def on_leaves(rule: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *leaves, tree, **params: rule(*tree.unflatten(leaves), **params)
-
-    def jvp_on_leaves(operands: Sequence[Any], tangents: Sequence[Any], *, tree: Any, **params: Any) -> Any:
-        return jvp(tree.unflatten(operands), tree.unflatten(tangents), **params)
-
-    flat: dict[str, Any] = {role: on_leaves(rule) for role, rule in rules.items()}
-    bind = define_primitive(name, Rules(jvp=jvp_on_leaves, multiple_results=True, **flat))
-    return lambda *operands, **params: bind(*jax.tree.leaves(operands), tree=jax.tree.structure(operands), **params)
 
 
 def _shapes(search: Search, *, with_winners: bool, **_: Any) -> list[Shape]:
@@ -103,4 +90,4 @@ def jvp(operands: Sequence[Search], tangents: Sequence[Search], *, with_winners:
     return results[: 1 + with_winners], [xla.sum_by_query(best.T, query_offsets), None][: 1 + with_winners]
 
 
-scores = define_search("maxsim", shape=_shapes, xla=xla.scores, kernel=_kernel, jvp=jvp, unsupported=why_no_kernel)
+scores = define_on_trees("maxsim", shape=_shapes, xla=xla.scores, kernel=_kernel, jvp=jvp, unsupported=why_no_kernel)

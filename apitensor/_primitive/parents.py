@@ -1,0 +1,45 @@
+"""The array that an operand was cut from, as q is cut from a fused projection.
+
+XLA would copy the cut for a kernel. A kernel that is told of the parent can read its columns where they lie.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax.extend.mlir import ir
+
+
+class Cut(NamedTuple):
+    """How an operand follows from its parent. Each step keeps the rows whole."""
+
+    parent: Any
+    steps: Sequence[tuple[Sequence[int], tuple[slice, ...]]]  # a shape for each row, and then slices of that
+
+    def of(self, like_parent: Any) -> Any:
+        """The same cut of another array with rows of the parent's size."""
+        for shape, slices in self.steps:
+            like_parent = like_parent.reshape(len(like_parent), *shape)[:, *slices]
+        return like_parent
+
+    @property
+    def columns(self) -> np.ndarray:
+        """Where each element of a row lies in the parent's row."""
+        return self.of(np.arange(math.prod(self.parent.shape[1:]))[None]).ravel()
+
+
+def find_cut(operand: Any) -> Cut:
+    """Follow a value of the lowered program back through reshapes and slices. Without a slice it is its own parent."""
+    value, cut = operand, Cut(operand, [])
+    while isinstance(value.owner, ir.Operation | ir.OpView):
+        producer = value.owner.operation
+        if producer.name not in ("stablehlo.reshape", "stablehlo.slice"):
+            break
+        value, shape = producer.operands[0], producer.operands[0].type.shape
+        if shape[:1] != operand.type.shape[:1]:
+            break
+        if producer.name == "stablehlo.slice":
+            _, *slices = map(slice, *(producer.attributes[x] for x in ("start_indices", "limit_indices", "strides")))
+            cut = Cut(value, [(shape[1:], tuple(slices)), *cut.steps])
+    return cut

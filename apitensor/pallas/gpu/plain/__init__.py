@@ -1,0 +1,1 @@
+"""What matmul kernels in plain Pallas are built from: tiles, their matmuls, a pipeline and a tile scheduler."""

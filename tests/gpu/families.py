@@ -1,0 +1,21 @@
+"""Where the tests of each family of kernels are, besides its cases and programs."""
+
+from pathlib import Path
+
+TESTS = Path(__file__).parent.parent
+FAMILIES = {
+    "attention": ["ragged/test_attention.py"],
+    "match": ["ragged/test_match*", "ragged/test_topk.py"],
+    "maxsim": ["ragged/test_maxsim.py"],
+    "search": ["ragged/test_search.py"],
+    "segments": ["ragged/test_segments.py", "ragged/test_editing.py"],
+    "slices": ["slices"],
+    "nn": ["nn"],
+    "optim": ["optim"],
+}
+
+
+def paths_of(families):
+    """With the tests of the layer that kernels are written on."""
+    patterns = ["pallas", *(pattern for family in families for pattern in FAMILIES[family])]
+    return sorted({path for pattern in patterns for path in TESTS.glob(pattern)})
