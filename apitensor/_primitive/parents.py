@@ -40,6 +40,7 @@ def find_cut(operand: Any) -> Cut:
         if shape[:1] != operand.type.shape[:1]:
             break
         if producer.name == "stablehlo.slice":
-            _, *slices = map(slice, *(producer.attributes[x] for x in ("start_indices", "limit_indices", "strides")))
+            bounds: Any = producer.attributes
+            _, *slices = map(slice, bounds["start_indices"], bounds["limit_indices"], bounds["strides"])
             cut = Cut(value, [(shape[1:], tuple(slices)), *cut.steps])
     return cut

@@ -24,7 +24,8 @@ def define_on_trees(name: str, **rules: Any) -> Callable[..., list[jax.Array]]:
         def other(*leaves: Any, tree: Any, **params: Any) -> Any:
             return rule(*tree.unflatten(leaves), **params)
 
-        return {"jvp": jvp, "transpose": transpose}.get(role, other) if callable(rule) else rule
+        special: dict[str, Any] = {"jvp": jvp, "transpose": transpose}
+        return special.get(role, other) if callable(rule) else rule
 
     flat = {role: on_leaves(role, rule) for role, rule in rules.items()}
     bind = define_primitive(name, Rules(multiple_results=True, **flat))

@@ -27,9 +27,9 @@ def test_a_case_compiles_and_on_a_gpu_equals_xla(compiled, case, request):
 def test_attention_copies_nothing_out_of_a_fused_projection_or_into_its_gradient(compiled, case):
     rows, columns = case.shapes[0].shape
     entry = compiled("auto").as_text().partition("ENTRY")[2]
-    makers = re.findall(rf"= \(?bf16\[(?:1,)?{rows},(?:{columns}|{columns // 3})\]\S* ([\w-]+)\(", entry)
+    makers = re.findall(rf"= \(?bf16\[(?:1,)?{rows},(?:{columns}|{columns // 3})\].*? ([\w-]+)\(", entry)
     assert makers.count("custom-call") == 3
-    assert set(makers) <= {"custom-call", "parameter", "bitcast", "get-tuple-element"}
+    assert set(makers) <= {"custom-call", "parameter", "bitcast", "get-tuple-element", "tuple"}
 
 
 def _every_operation(x):

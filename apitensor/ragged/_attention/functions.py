@@ -62,7 +62,12 @@ def attention(
     arrays += (resized(x.values, len(arrays[1])) for x in (values, mask) if x is not None)
     is_fixed = isinstance(scale, float)
     leaves, tree = jax.tree.flatten((arrays, buckets.offsets(*offsets), None if is_fixed else scale))
-    options = {"tree": tree, "reach": reach, "fixed_scale": scale if is_fixed else None, "precision": precision}
+    options: dict[str, Any] = {
+        "tree": tree,
+        "reach": reach,
+        "fixed_scale": scale if is_fixed else None,
+        "precision": precision,
+    }
     if is_staged():  # A program of its own would hide from the kernels what q, k and v were cut from.
         result = keeping_width("attention", functools.partial(_attention, **options), *leaves)
     else:

@@ -106,9 +106,9 @@ def attend(
         return jnp.zeros((*total.shape, width), dtype), jnp.full_like(total, jnp.finfo(dtype).min), total
 
     def step(state: Any, is_seen: jax.Array, own: Any, other: Any) -> tuple[jax.Array, ...]:
-        tile = TileOfPairs(is_seen, scale, precision)
-        top, total, correction, weights = fold_in_logits(*state[1:], tile.logits(own[0], other[0]))
-        return state[0] * correction[..., None] + tile.weigh(weights, other[1]), top, total
+        (acc, top, total), tile = state, TileOfPairs(is_seen, scale, precision)
+        top, total, correction, weights = fold_in_logits(top, total, tile.logits(own[0], other[0]))
+        return acc * correction[..., None] + tile.weigh(weights, other[1]), top, total
 
     def finish(state: Any) -> list[jax.Array]:
         acc, top, total = (x.swapaxes(0, 1) for x in state)
@@ -149,8 +149,8 @@ def pair_sums(
             return [jnp.zeros((rows, *shapes[letter][1:]), dtype) for letter in wanted]
 
         results = [jnp.full(shapes[letter], fill, dtype) for letter in wanted]
-        run = functools.partial(_sweep, heads=math.prod(q.shape[1:3]), start=start, step=step, finish=list)
-        return wanted and run(*sides, results)
+        run: Any = functools.partial(_sweep, heads=math.prod(q.shape[1:3]), start=start, step=step, finish=list)
+        return run(*sides, results) if wanted else []
 
     sums = iter(sweep("ql", queries, of_queries, keys, of_keys)), iter(sweep("k", keys, of_keys, queries, of_queries))
     return [next(sums[letter == "k"]) for letter in formula.results]

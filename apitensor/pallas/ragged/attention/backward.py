@@ -16,13 +16,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from apitensor._descriptions.attention import Ranges
 from apitensor._primitive.parents import Cut
 from apitensor.pallas.gpu.grid import InPlace
 from apitensor.pallas.gpu.plain.matmul import accumulate, matmul_transposed
-from apitensor.pallas.gpu.plain.tiles import ROW_LAYOUT, in_each_column, in_each_row
+from apitensor.pallas.gpu.plain.tiles import in_each_column, in_each_row
 from apitensor.pallas.ragged.attention.heads import Heads
 from apitensor.pallas.ragged.attention.mainloop import Head, Step, run_mainloop
 from apitensor.pallas.ragged.attention.operands import as_column_values, schedule_of
@@ -48,7 +47,7 @@ def _finished(head: Head, acc: jax.Array, factor: Any, fill: jax.Array) -> jax.A
 
 def _query_kernel(head: Head, scalars: Sequence[Any], *statistics: Any) -> list[jax.Array]:
     scale, fill = (x[0] for x in scalars)
-    lse, delta = (plgpu.load(x.at[head.number, head.rows], layout=ROW_LAYOUT, optimized=False) for x in statistics)
+    lse, delta = map(head.per_row, statistics)
 
     def add_keys(step: Step, dq: jax.Array) -> jax.Array:
         spread = (lambda like, x=x: in_each_column(x, like) for x in (lse, delta))

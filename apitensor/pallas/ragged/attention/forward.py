@@ -30,7 +30,7 @@ _KEYS, _VALUES = 0, 1
 def _kernel(head: Head, scalars: Sequence[Any], lse: Any = None) -> list[jax.Array]:
     (q,), scale, fill = head.resident, *(x[0] for x in scalars)
 
-    def add_keys(step: Step, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def add_keys(step: Step, state: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
         (acc, top, total), (keys, values) = state, step.wait()
 
         def sanitise(total: jax.Array) -> jax.Array:

@@ -129,7 +129,11 @@ class Head:
 
     @property
     def rows(self) -> Any:
-        return pl.ds(pl.multiple_of(self.block.row, WARPGROUP_ROWS), WARPGROUP_ROWS)
+        return _rows_from(self.block.row)
+
+    def per_row(self, values: Any) -> jax.Array:
+        """From ``[heads, rows]`` in global memory."""
+        return _per_row(values.at[self.number], self.block.row)
 
     def own_part(self, tile: Tile) -> Tile:
         strips = tile.tiled.shape[0] // self.block.tiling.parts
@@ -142,7 +146,8 @@ class Head:
     def loop(self, body: Callable[[Step, _State], _State], state: _State) -> _State:
         block, (first_head, heads) = self.block, self.streamed_heads
         # Sanitising takes all warpgroups, so on a second run none skips a step.
-        begin, end = (jnp.where(self.is_second_run, *x) for x in zip((0, block.steps), block.own_steps, strict=True))
+        begin = jnp.where(self.is_second_run, 0, block.own_steps[0])
+        end = jnp.where(self.is_second_run, block.steps, block.own_steps[1])
 
         def over_tiles(turn: Index, state: _State) -> _State:
             def step(i: jax.Array) -> Step:
@@ -161,6 +166,14 @@ class Head:
             return state
 
         return over_tiles(0, state) if heads == 1 else lax.fori_loop(0, heads, over_tiles, state)
+
+
+def _rows_from(row: jax.Array) -> Any:
+    return pl.ds(pl.multiple_of(row, WARPGROUP_ROWS), WARPGROUP_ROWS)
+
+
+def _per_row(values: Any, row: jax.Array) -> jax.Array:
+    return plgpu.load(values.at[_rows_from(row)], layout=tiles.ROW_LAYOUT, optimized=False)
 
 
 def _is_finite(x: jax.Array) -> jax.Array:
@@ -285,12 +298,9 @@ def _describe_block(
 
     own_end = steps_to(schedule.any_end[own])
     own_steps = jnp.minimum(quotient(schedule.any_first[own] - start, tiling.streamed_rows), own_end), own_end
-    rows = pl.ds(pl.multiple_of(own * WARPGROUP_ROWS, WARPGROUP_ROWS), WARPGROUP_ROWS)
-    ranges = (plgpu.load(x.at[rows], layout=tiles.ROW_LAYOUT, optimized=False) for x in (schedule.first, schedule.end))
-    unmasked = schedule.all_first[own], schedule.all_end[own]
-    return _Block(
-        tiling, scratch, own * WARPGROUP_ROWS, *ranges, unmasked, start, steps_to(end), own_steps, column_mask
-    )
+    row, unmasked = own * WARPGROUP_ROWS, (schedule.all_first[own], schedule.all_end[own])
+    ranges = _per_row(schedule.first, row), _per_row(schedule.end, row)
+    return _Block(tiling, scratch, row, *ranges, unmasked, start, steps_to(end), own_steps, column_mask)
 
 
 def _in_any_warpgroup(block: _Block, warpgroup: Index, flag: jax.Array) -> jax.Array:
@@ -298,6 +308,6 @@ def _in_any_warpgroup(block: _Block, warpgroup: Index, flag: jax.Array) -> jax.A
         return flag
     block.scratch.has_failed[warpgroup] = flag.astype(jnp.int32)
     block.synchronize()
-    found = sum(block.scratch.has_failed[other] for other in range(block.tiling.warpgroups)) > 0
+    found: Any = sum(block.scratch.has_failed[other] for other in range(block.tiling.warpgroups)) > 0
     pl.when(found)(block.synchronize)  # before the second run overwrites the flags
     return found
