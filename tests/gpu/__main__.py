@@ -10,8 +10,12 @@ import multiprocessing
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
 
 # Many processes share the GPU, and none needs its products tuned.
 ON_THE_GPU = os.environ | {
@@ -25,18 +29,30 @@ os.environ["JAX_PLATFORMS"] = "cpu"  # so that the fingerprints are the same on 
 import jax  # noqa: E402
 
 from tests.gpu.cases import CASES  # noqa: E402
-from tests.gpu.families import TESTS, paths_of  # noqa: E402
+from tests.gpu.families import FAMILIES, TESTS, paths_of  # noqa: E402
 from tests.gpu.fingerprints import digest, fingerprints  # noqa: E402
+from tests.gpu.programs import PROGRAMS  # noqa: E402
 
 RECORD = TESTS / "gpu" / "checked.json"
 
 
 def run_tests(families, with_two_forms, exit_first):
+    """Gives the families that failed."""
     options = f"-q --tb=short -n {os.cpu_count()} --dist worksteal --cases 1 --ignore-glob=*/test_lowering.py".split()
     options += ["-m", "kernels or gpu", *["-x"] * exit_first]
     options += [*(f"--family={x}" for x in families), *(f"--portable={x}" for x in with_two_forms)]
     command = [sys.executable, "-m", "pytest", *options, TESTS / "gpu", *paths_of(families)]
-    return subprocess.run(command, env=ON_THE_GPU).returncode == 0
+    with tempfile.TemporaryDirectory() as cache:
+        status = subprocess.run([*command, "-o", f"cache_dir={cache}"], env=ON_THE_GPU).returncode
+        if status != pytest.ExitCode.TESTS_FAILED or exit_first:
+            return set(families) if status else set()
+        return set().union(*map(families_of, json.loads(Path(cache, "v/cache/lastfailed").read_text())))
+
+
+def families_of(test):
+    named = {case.family for case in (*CASES, *PROGRAMS) if test.endswith(f"[{case.name}]")}
+    path = TESTS.parent / test.partition("::")[0]
+    return named or {x for x in FAMILIES if any(map(path.is_relative_to, paths_of([x])))} or set(FAMILIES)
 
 
 def sanitize(tool, case):
@@ -47,20 +63,19 @@ def sanitize(tool, case):
     command = ["compute-sanitizer", *options.split(), sys.executable, "-m", "tests.gpu.sanitized", case.name]
     environment = ON_THE_GPU | {"XLA_FLAGS": ON_THE_GPU["XLA_FLAGS"] + flags}
     result = subprocess.run(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    return result.returncode == 0, f"{tool} on {case.name}: {result.stdout[-3000:] if result.returncode else 'clean'}"
+    print(f"\n{tool} on {case.name}: {result.stdout[-3000:] if result.returncode else 'clean'}", flush=True)
+    return {case.family} if result.returncode else set()
 
 
 def check(cases, exit_first):
-    """``cases`` come with their fingerprints."""
+    """Gives the families that failed. ``cases`` come with their fingerprints."""
     first_of_family = {case.family: case for case, _ in reversed(cases)}
     with_two_forms = {case.family for case, kernels in cases if any(len(set(x)) > 1 for x in kernels.values())}
     with ThreadPoolExecutor(max(1, os.cpu_count() // 4)) as pool:
         runs = [pool.submit(sanitize, tool, x) for tool in ("racecheck", "memcheck") for x in first_of_family.values()]
-        passed = run_tests(sorted(first_of_family), sorted(with_two_forms), exit_first)
-        pool.shutdown(cancel_futures=exit_first and not passed)
-    reports = [run.result() for run in runs if not run.cancelled()]
-    print(*(report for _, report in reports), sep="\n")
-    return passed and all(is_clean for is_clean, _ in reports)
+        failed = run_tests(sorted(first_of_family), sorted(with_two_forms), exit_first)
+        pool.shutdown(cancel_futures=exit_first and bool(failed))
+    return failed.union(*(run.result() for run in runs if not run.cancelled()))
 
 
 def main():
@@ -86,13 +101,14 @@ def main():
     if not (gpu := subprocess.run(ask, env=ON_THE_GPU, capture_output=True, text=True).stdout.strip()):
         parser.error("JAX finds no NVIDIA GPU here; only --list works without one")
     wanted = changed if arguments.changed else names
-    if not check([(case, kernels) for case, kernels in cases if kernels.keys() & wanted], arguments.exitfirst):
-        return 1
+    failed = check([(case, kernels) for case, kernels in cases if kernels.keys() & wanted], arguments.exitfirst)
     passed |= {hashes[name]: {"hash": hashes[name], "gpu": gpu, "jax": jax.__version__} for name in wanted}
-    lines = (f" {json.dumps(name)}: {json.dumps(passed[hashes[name]])}" for name in names)
+    doubtful = {name for case, kernels in cases if case.family in failed for name in kernels}
+    lines = [f" {json.dumps(name)}: {json.dumps(passed[hashes[name]])}" for name in names if name not in doubtful]
     RECORD.write_text("{\n" + ",\n".join(lines) + "\n}\n")
-    print(f"{len(wanted)} kernels passed on {gpu} in {time.monotonic() - start:.0f} s. Commit {RECORD.name}.")
-    return 0
+    print(f"Checked {len(wanted)} kernels on {gpu} in {time.monotonic() - start:.0f} s.", end=" ")
+    print(f"FAILED: {', '.join(sorted(failed))}" if failed else f"All passed; commit {RECORD.name}.")
+    return bool(failed)
 
 
 if __name__ == "__main__":

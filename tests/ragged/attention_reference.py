@@ -5,9 +5,11 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from apitensor import ragged
 from apitensor.ragged import Ragged
+from tests.support import ON_GPU
 
 _SPARE_ROWS = 3
 
@@ -91,6 +93,8 @@ def in_float64(problem):
 
 def dense_attention(problem):
     """The same from `jax.nn.dot_product_attention`, in the problem's dtype."""
+    if problem.dtype == "float16" and not ON_GPU and jax.__version_info__ < (0, 12):
+        pytest.skip("this JAX's own attention refuses float16 on a CPU")
     allowed = problem.allowed()
 
     def attend(q, k, v):
