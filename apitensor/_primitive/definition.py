@@ -286,23 +286,35 @@ def _lower(
         by_shard = operation.by_shard(types, implementation=implementation, mapped=mapped, **params)
         return _emit(sharding.over_automatic_axes(*by_shard), spread, operands)
     if path is not rules.xla and rules.reads_parents:
-        return _emit_with_cuts(functools.partial(path, **given), rules.reads_parents, mapped, context, operands)
+        return _emit_with_parents(rules, implementation, mapped, given, context, operands)
     return _emit(_over_levels(functools.partial(path, **given), mapped), context, operands)
 
 
-def _emit_with_cuts(
-    kernel: Callable[..., Any], count: int, mapped: Levels, context: mlir.LoweringRuleContext, operands: Sequence[Any]
+def _emit_with_parents(
+    rules: Rules,
+    implementation: Implementation,
+    mapped: Levels,
+    params: Mapping[str, Any],
+    context: mlir.LoweringRuleContext,
+    operands: Sequence[Any],
 ) -> Any:
     """The parents become further operands. XLA drops the cuts that the kernel then leaves unread."""
-    cuts = [Cut(x, []) if mapped else find_cut(x) for x in operands[:count]]
+    cuts = [Cut(x) if mapped else find_cut(x) for x in operands[: rules.reads_parents]]
     values = [*operands, *dict.fromkeys(cut.parent for cut in cuts if cut.steps)]
     dtypes = {cut.parent: x.dtype for cut, x in zip(cuts, context.avals_in, strict=False)}  # type: ignore[attr-defined]
     types = [*context.avals_in, *(ShapedArray(x.type.shape, dtypes[x]) for x in values[len(operands) :])]
+    numbered = tuple(cut._replace(parent=values.index(cut.parent)) for cut in cuts)
+    call = rules, implementation, len(operands), numbered, tuple(params.items())
+    return _emit(
+        _over_levels(functools.partial(_run_on_parents, call), mapped), context.replace(avals_in=types), values
+    )
 
-    def run(*arrays: jax.Array) -> Any:
-        return kernel(*arrays[: len(operands)], cuts=[x._replace(parent=arrays[values.index(x.parent)]) for x in cuts])
 
-    return _emit(_over_levels(run, mapped), context.replace(avals_in=types), values)
+@functools.partial(jax.jit, static_argnums=0)  # so that the layers of a model share one lowering of the kernel
+def _run_on_parents(call: tuple[Any, ...], *arrays: jax.Array) -> Any:
+    rules, implementation, count, numbered, params = call
+    cuts = [cut._replace(parent=arrays[cut.parent]) for cut in numbered]
+    return _run_kernel(rules, implementation, *arrays[:count], cuts=cuts, **dict(params))
 
 
 def _run_kernel(rules: Rules, implementation: Implementation, *operands: jax.Array, **params: Any) -> Any:

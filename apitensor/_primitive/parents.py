@@ -3,8 +3,8 @@
 XLA would copy the cut for a kernel. A kernel that is told of the parent can read its columns where they lie.
 """
 
+import itertools
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,12 +15,13 @@ class Cut(NamedTuple):
     """How an operand follows from its parent. Each step keeps the rows whole."""
 
     parent: Any
-    steps: Sequence[tuple[Sequence[int], tuple[slice, ...]]]  # a shape for each row, and then slices of that
+    # For each step, a shape to give each row, and then the start, stop and step of a slice of each of those axes.
+    steps: tuple[tuple[tuple[int, ...], tuple[tuple[int, ...], ...]], ...] = ()
 
     def of(self, like_parent: Any) -> Any:
         """The same cut of another array with rows of the parent's size."""
         for shape, slices in self.steps:
-            like_parent = like_parent.reshape(len(like_parent), *shape)[:, *slices]
+            like_parent = like_parent.reshape(len(like_parent), *shape)[:, *itertools.starmap(slice, slices)]
         return like_parent
 
     @property
@@ -31,7 +32,7 @@ class Cut(NamedTuple):
 
 def find_cut(operand: Any) -> Cut:
     """Follow a value of the lowered program back through reshapes and slices. Without a slice it is its own parent."""
-    value, cut = operand, Cut(operand, [])
+    value, cut = operand, Cut(operand)
     while isinstance(value.owner, ir.Operation | ir.OpView):
         producer = value.owner.operation
         if producer.name not in ("stablehlo.reshape", "stablehlo.slice"):
@@ -41,6 +42,6 @@ def find_cut(operand: Any) -> Cut:
             break
         if producer.name == "stablehlo.slice":
             bounds: Any = producer.attributes
-            _, *slices = map(slice, bounds["start_indices"], bounds["limit_indices"], bounds["strides"])
-            cut = Cut(value, [(shape[1:], tuple(slices)), *cut.steps])
+            _, *slices = zip(bounds["start_indices"], bounds["limit_indices"], bounds["strides"], strict=True)
+            cut = Cut(value, ((tuple(shape[1:]), tuple(slices)), *cut.steps))
     return cut

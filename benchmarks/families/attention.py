@@ -90,7 +90,7 @@ def _tokamax(batch: _Batch) -> tuple[Callable[..., Any], list[Any]]:
 
     first, end = (np.repeat(x, batch.lengths) for x in (batch.offsets[:-1], batch.offsets[1:]))
     arrays = [*batch.arrays, first, np.arange(1, len(end) + 1, dtype=np.int32) if batch.causal else end]
-    return in_ranges, [jnp.pad(x, [(0, -len(x) % 8)] + [(0, 0)] * (x.ndim - 1)) for x in arrays]
+    return in_ranges, [jnp.pad(x, [(0, -len(x) % 128)] + [(0, 0)] * (x.ndim - 1), "edge") for x in arrays]
 
 
 def _attenders(batch: _Batch, with_gradient: bool) -> Iterator[tuple[str, str, Callable[..., Any], list[Any]]]:

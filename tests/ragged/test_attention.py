@@ -12,7 +12,7 @@ from apitensor import ragged
 from apitensor._compat import INTERPRETS_PLAIN_PALLAS
 from apitensor.ragged import Ragged
 from tests.ragged.attention_reference import Problem, dense_attention, in_float64
-from tests.support import ON_GPU, compilations, rounded
+from tests.support import ON_GPU, compilations, kernels_in, lower_for_cuda
 
 on_a_gpu = functools.partial(pytest.param, marks=pytest.mark.gpu)
 
@@ -228,7 +228,7 @@ def test_nothing_to_attend_to_gives_zeros(rows, keys, count):
 def test_an_eager_loop_over_new_sizes_compiles_a_few_programs():
     with compilations() as programs:
         for rows in range(33, 60):
-            x = Ragged(rounded(np.ones((rows, 1, 2)), "float32").astype("float32"), [0, 4, rows])
+            x = Ragged(np.ones((rows, 1, 2), "float32"), [0, 4, rows])
             assert np.allclose(ragged.attention(x, x, x, scale=0.5).values, 1)
     assert len(programs) <= 3
 
@@ -261,3 +261,13 @@ def _sequences(shape=(6, 4, 8), offsets=(0, 2, 6), dtype="float32"):
 def test_bad_input_is_named(arguments, error, message):
     with pytest.raises(error, match=f"attention: {message}"):
         ragged.attention(**dict.fromkeys("qkv", _sequences()) | arguments)
+
+
+@pytest.mark.kernels
+def test_the_layers_of_a_model_share_one_lowering_of_each_kernel():
+    def layers(x):
+        for _ in range(3):
+            x = ragged.attention(*[Ragged(x, [0, 9])] * 3).values
+        return x.sum()
+
+    assert len(kernels_in(lower_for_cuda(jax.grad(layers), jnp.ones((9, 1, 16), "bfloat16")))) == 3

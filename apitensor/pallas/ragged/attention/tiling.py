@@ -48,4 +48,6 @@ def query_gradient_tiling(q: Heads, mean_keys: float) -> Tiling:
 def key_gradient_tiling(k: Heads, mean_queries: float) -> Tiling:
     strips = k.width // strip_width(k.width)
     parts = next(n for n in range(1, strips + 1) if strips % n == 0 and k.width // n <= _MOST_KEY_COLUMNS)
-    return _choose(k, 2, mean_queries)._replace(parts=parts)
+    # mma holds both its sides in registers, which the accumulators of wide heads leave no room for.
+    narrow = [Tiling(streamed_rows=32)] if k.width > 64 and strip_width(k.width) > 16 else []
+    return _choose(k, 2, mean_queries, *narrow)._replace(parts=parts)
