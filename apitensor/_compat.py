@@ -29,6 +29,15 @@ def expand_high_level_call(primitive: Primitive, params: dict[str, Any], *operan
     return primitive.to_lojax(*operands, **params)  # type: ignore[attr-defined]
 
 
+def ref_union(*views: Any) -> Any:
+    """Views of one piece of a kernel's shared memory."""
+    from jax.experimental import pallas
+    from jax.experimental.pallas import mosaic_gpu
+
+    home: Any = pallas if jax.__version_info__ >= (0, 12, 2) else mosaic_gpu
+    return home.RefUnion(*views)
+
+
 def exported_platforms(context: mlir.LoweringRuleContext) -> Sequence[str]:
     """Nothing, unless `jax.export` is at work."""
     module = context.module_context

@@ -15,6 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from apitensor._arithmetic import Index
+from apitensor._compat import ref_union
 from apitensor.pallas.gpu.devices import current_gpu, interpreting
 from apitensor.pallas.gpu.ptx import clipped_copies
 
@@ -46,7 +47,7 @@ def allocate_tiles(count: int, rows: int, width: int, dtype: Any) -> Any:
     shape, swizzle = (count, width // strip, rows, strip), plgpu.SwizzleTransform(2 * strip)  # type: ignore[abstract]
     tiling = plgpu.TilingTransform((8, strip))  # type: ignore[abstract]
     views = [plgpu.SMEM(shape, dtype, transforms=transforms) for transforms in [(swizzle,), (tiling, swizzle)]]
-    return views[1] if interpreting() else plgpu.RefUnion(*views)  # The interpreter takes two views for a mistake.
+    return views[1] if interpreting() else ref_union(*views)  # The interpreter takes two views for a mistake.
 
 
 def allocate_copy_barriers(count: int, tiles: int, width: int) -> Any:
