@@ -2,10 +2,11 @@
 
 import typing as _typing
 
-from apitensor import _flax, fft, linalg  # noqa: F401 (`_flax` registers `Array`)
+from apitensor import fft, linalg
 from apitensor._array.array import Array
 from apitensor._array.autodiff import grad, value_and_grad
 from apitensor._array.missing_names import missing_from_namespace as _missing
+from apitensor._interop import flax as _flax  # noqa: F401 (it registers `Array`)
 from apitensor._primitive.implementation import implementation
 from apitensor._printing.printing import array_repr as _array_repr  # noqa: F401 (`Array` calls it)
 from apitensor._printing.printing import format_array, printoptions

@@ -17,8 +17,9 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 
-from benchmarks import families, report
-from benchmarks.harness import measure, measure_ceilings
+from benchmarks import families
+from benchmarks.measuring import report
+from benchmarks.measuring.harness import measure, measure_ceilings
 from benchmarks.page import OURS
 
 

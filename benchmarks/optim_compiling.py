@@ -6,7 +6,7 @@ import time
 import jax
 
 from benchmarks.families.optim import methods
-from benchmarks.optim_data import gpt2
+from benchmarks.inputs.optim_data import gpt2
 
 
 def main() -> None:

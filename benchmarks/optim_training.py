@@ -17,7 +17,7 @@ from jax import lax
 from apitensor import optim
 from apitensor.demo import __main__ as demo
 from apitensor.demo.corpus import words_of
-from benchmarks import optim_transformer as transformer
+from benchmarks.models import optim_transformer as transformer
 
 SEEDS, BITS = (0, 1, 2), (32, 8)
 _LAYERS, _STEPS, _WARM_UP, _RATE, _HELD_OUT_BATCHES = 2, 2000, 100, 1e-3, 32

@@ -79,3 +79,15 @@ def path(request):
     """Runs a test through XLA and through the kernels: on the GPU if there is one, else in the interpreter."""
     with xp.implementation(request.param):
         yield request.param
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture
+def x32():
+    with jax.enable_x64(False):
+        yield

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from apitensor._array import size_buckets
+from apitensor._array.eager import size_buckets
 from apitensor._compat import HAS_KERNELS
 
 ON_GPU = jax.default_backend() == "gpu"

@@ -10,19 +10,20 @@ from typing import TYPE_CHECKING, Any, final
 import jax
 import numpy as np
 
-from apitensor._array import items, keys, sharing
-from apitensor._array.access import export, read_now, taken
-from apitensor._array.arguments import check_choice
+from apitensor._array import sharing
+from apitensor._array.arguments.checks import check_choice
+from apitensor._array.arguments.intake import is_tracer
 from apitensor._array.devices import Device, check_device, device_of
 from apitensor._array.dtypes import DTypeLike, Scalar
 from apitensor._array.execution import put
 from apitensor._array.host_memory import LENT
-from apitensor._array.intake import is_tracer
+from apitensor._array.indexing import items, keys
+from apitensor._array.indexing.access import export, read_now, taken
+from apitensor._array.indexing.views import View, permutation
 from apitensor._array.missing_names import missing_from_array
 from apitensor._array.operators import Operators, namespace, view_property
-from apitensor._array.ownership import Handle, glimpse, guard, inspecting, is_scalar
+from apitensor._array.ownership import Handle, guard, inspecting, is_scalar, peek_buffer
 from apitensor._array.staging import present_trace
-from apitensor._array.windows import View, permutation
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 
@@ -49,7 +50,7 @@ class Array(Handle, Operators):
             raise TypeError(
                 f"Array: value is of type {type(value).__name__}; it must be a jax.Array, or use xp.asarray"
             )
-        self._value, self._view, self._custody, self._trace = value, None, None, present_trace()
+        self._value, self._view, self._state, self._trace = value, None, None, present_trace()
         self._is_result = False
         guard(self)
 
@@ -143,7 +144,7 @@ class Array(Handle, Operators):
         return namespace._array_repr(self)
 
     def __format__(self, format_spec: str) -> str:
-        if format_spec or (isinstance(glimpse(self), jax.Array) and self.ndim == 0 and not is_tracer(self)):
+        if format_spec or (isinstance(peek_buffer(self), jax.Array) and self.ndim == 0 and not is_tracer(self)):
             return format(export(self), format_spec)  # as a number
         return repr(self)
 
@@ -206,7 +207,7 @@ def wrap_result(value: Any) -> Array:
     """A new handle on a computed `value`, unchecked. With no axes, it acts as one of NumPy's scalars."""
     array = _new(Array)
     array._value, array._is_result = value, True
-    array._view = array._custody = None
+    array._view = array._state = None
     array._trace = present_trace()
     if LENT:
         guard(array)
@@ -236,7 +237,7 @@ def wrap_view(view: View) -> Array:
     """An `Array` for a view whose base is one."""
     array = _new(Array)
     array._view, array._trace = view, present_trace()
-    array._value = array._custody = array._exported = None
+    array._value = array._state = array._exported = None
     return array
 
 

@@ -6,9 +6,9 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from apitensor._array.access import export, read_now
 from apitensor._array.array import Array, wrap_result, wrap_view
-from apitensor._array.windows import View
+from apitensor._array.indexing.access import export, read_now
+from apitensor._array.indexing.views import View
 
 ArrayLike: TypeAlias = Array | jax.Array | np.ndarray
 

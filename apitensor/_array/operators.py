@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 import jax
 import numpy as np
 
-from apitensor._array.arguments import Axes
+from apitensor._array.arguments.checks import Axes
 from apitensor._array.dtypes import DTypeLike, rank_of
 
 # The namespace is built on `Array`, so it cannot be imported here. Python has registered it by now, and it is complete

@@ -16,16 +16,16 @@ from jax.core import Tracer
 from apitensor._array.dtypes import DType
 from apitensor._array.execution import Formula, execute, name_of, put
 from apitensor._array.host_memory import is_lent
+from apitensor._array.indexing.views import View
 from apitensor._array.staging import OUTSIDE, present_trace
-from apitensor._array.windows import View
 
 # A smaller buffer is never owned: copying it in each write costs less than guarding it in each read.
 SMALLEST_OWNED = 1 << 14
 
-_making_custody = threading.Lock()
+_making_state = threading.Lock()
 
 
-class Custody:
+class WriteState:
     """What an array needs once it has been written to, or if its buffer needs care."""
 
     __slots__ = ("dtype", "lock", "shape", "used", "value", "version")
@@ -41,11 +41,11 @@ class Custody:
 class Handle:
     """The state of an `Array`."""
 
-    __slots__ = ("_custody", "_exported", "_is_result", "_trace", "_value", "_view")
+    __slots__ = ("_exported", "_is_result", "_state", "_trace", "_value", "_view")
 
     _value: Any  # a shared `jax.Array`, or whatever `jax.tree.map` put here; None if it is owned, lent or a view
     _view: View | None
-    _custody: Custody | None
+    _state: WriteState | None
     _is_result: bool  # of a base: it was computed, not created or converted. See `is_scalar`.
     _trace: Any  # the transformation that it was made in
     _exported: tuple[int, jax.Array] | None  # of a view: its last export, and its base's version then
@@ -54,13 +54,13 @@ class Handle:
     def dtype(self) -> DType:
         """The data type of the elements."""
         value = self._value
-        return (value if value is not None else self._view or self._custody).dtype  # type: ignore[union-attr]
+        return (value if value is not None else self._view or self._state).dtype  # type: ignore[union-attr]
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The size of each axis."""
         value = self._value
-        return (value if value is not None else self._view or self._custody).shape  # type: ignore[union-attr]
+        return (value if value is not None else self._view or self._state).shape  # type: ignore[union-attr]
 
     @property
     def ndim(self) -> int:
@@ -87,43 +87,43 @@ def is_scalar(x: Handle) -> bool:
     return not x.shape and (base := base_of(x))._is_result and not base.shape
 
 
-def glimpse(x: Any) -> Any:
+def peek_buffer(x: Any) -> Any:
     """The buffer behind an array or view, to tell its kind, dtype and device by. It may be reused at any moment."""
     if isinstance(x, Handle):
         x = base_of(x)
         value = x._value
-        return value if value is not None or x._custody is None else x._custody.value
+        return value if value is not None or x._state is None else x._state.value
     return x
 
 
 def version_of(base: Handle) -> int:
     """A number that every write changes."""
-    return 0 if base._custody is None else base._custody.version
+    return 0 if base._state is None else base._state.version
 
 
-def _custody_of(base: Handle) -> Custody:
-    if base._custody is None:
-        with _making_custody:
-            base._custody = base._custody or Custody(base._value)
-    return base._custody
+def _state_of(base: Handle) -> WriteState:
+    if base._state is None:
+        with _making_state:
+            base._state = base._state or WriteState(base._value)
+    return base._state
 
 
 def mark_padded(base: Handle, used: int) -> None:
     """Note that only the first `used` elements of a flat result are real. Users get a view of those."""
-    _custody_of(base).used = used
+    _state_of(base).used = used
 
 
 def size_in_use(base: Handle) -> int | None:
     """What `mark_padded` noted, if anything."""
-    return None if base._custody is None else base._custody.used
+    return None if base._state is None else base._state.used
 
 
 def share(base: Handle) -> Any:
     """The buffer, for someone who may keep it."""
     value = base._value
-    if value is None and (custody := base._custody) is not None:
-        with custody.lock:
-            value = custody.value
+    if value is None and (state := base._state) is not None:
+        with state.lock:
+            value = state.value
             if not is_lent(value):
                 base._value = value
     return value
@@ -132,7 +132,7 @@ def share(base: Handle) -> Any:
 def guard(base: Handle) -> None:
     """If a new handle is on lent memory, keep it from the calls that take `_value` and do not wait."""
     if is_lent(base._value):
-        base._custody, base._value = Custody(base._value), None
+        base._state, base._value = WriteState(base._value), None
 
 
 def inspecting(x: Any, action: Callable[[Any], Any]) -> Any:
@@ -141,15 +141,15 @@ def inspecting(x: Any, action: Callable[[Any], Any]) -> Any:
         return action(x)
     base = base_of(x)
     value = base._value
-    if value is not None or base._custody is None:
+    if value is not None or base._state is None:
         return action(value)
-    with base._custody.lock:
-        return action(base._custody.value)
+    with base._state.lock:
+        return action(base._state.value)
 
 
 def holding(bases: Iterable[Handle], action: Callable[..., Any], *arguments: Any) -> Any:
     """``action(*arguments)``, while no other thread can write to `bases`."""
-    locks, taken = [_custody_of(base).lock for base in bases], []
+    locks, taken = [_state_of(base).lock for base in bases], []
     locks.sort(key=id)  # One order for all threads rules out a deadlock.
     try:
         for lock in locks:
@@ -167,7 +167,7 @@ def reading(formula: Formula, operands: Sequence[Any], options: dict[str, Any]) 
     for place, x in enumerate(operands):
         if isinstance(x, Handle):
             values[place] = value = x._value
-            if value is None and x._custody is not None:
+            if value is None and x._state is not None:
                 return _holding_all(operands, lambda values: execute(formula, values, options), ())
     return execute(formula, values, options)
 
@@ -176,12 +176,12 @@ def _holding_all(operands: Sequence[Any], run: Callable[..., Any], arguments: Se
     bases = [x for x in operands if isinstance(x, Handle)]
     if len(bases) > 1:
         return holding(bases, lambda: run(_present(operands), *arguments))
-    with _custody_of(bases[0]).lock:
+    with _state_of(bases[0]).lock:
         return run(_present(operands), *arguments)
 
 
 def _present(operands: Sequence[Any]) -> list[Any]:
-    return [x._custody.value if isinstance(x, Handle) else x for x in operands]  # type: ignore[union-attr]
+    return [x._state.value if isinstance(x, Handle) else x for x in operands]  # type: ignore[union-attr]
 
 
 def writing(operands: Sequence[Any], formula: Formula, options: dict[str, Any], eager: bool) -> None:
@@ -194,32 +194,32 @@ def _write_traced(_: list[Any], operands: Sequence[Any], formula: Formula, optio
 
 
 def _write_eagerly(values: list[Any], operands: Sequence[Any], formula: Formula, options: dict[str, Any]) -> None:
-    base, custody = operands[0], operands[0]._custody
-    owns = math.prod(custody.shape) * custody.dtype.itemsize >= SMALLEST_OWNED
+    base, state = operands[0], operands[0]._state
+    owns = math.prod(state.shape) * state.dtype.itemsize >= SMALLEST_OWNED
     if (owns and base._value is not None) or is_lent(values[0]):
         values[0] = put(name_of(formula), values[0], copy=True)  # The first write and the later ones share a program.
     sharding = values[0].sharding
     result = execute(formula, values, options, donate=owns)
     if result.sharding is not sharding and result.sharding != sharding:
         result = put(name_of(formula), result, sharding)  # XLA replicates a result that keeps none of the old elements.
-    custody.value, base._value = result, None if owns else result
-    custody.version += 1
+    state.value, base._value = result, None if owns else result
+    state.version += 1
 
 
 def replace(base: Handle, value: jax.Array) -> None:
     """Give `base`, which is held and writable, a shared value."""
-    custody = _custody_of(base)
-    custody.value = base._value = value
-    custody.version += 1
+    state = _state_of(base)
+    state.value = base._value = value
+    state.version += 1
 
 
 def replace_if_unchanged(base: Handle, old: jax.Array, new: Handle) -> bool:
     """Give `base` the value of `new`, which was just made from `old`, unless that needs more thought."""
-    custody = base._custody or _custody_of(base)
-    with custody.lock:
+    state = base._state or _state_of(base)
+    with state.lock:
         if unchanged := base._value is old and base._trace == new._trace:
-            custody.value = base._value = new._value
-            custody.version += 1
+            state.value = base._value = new._value
+            state.version += 1
     return unchanged
 
 
@@ -229,9 +229,9 @@ def check_writable(target: Handle | View) -> bool:
     if view is not None and view.refusal:
         raise ValueError(f"this array is read-only, since {view.refusal}")
     base: Any = target if view is None else view.base
-    state = present_trace()
-    outside = state == OUTSIDE
-    if base._trace != state and (not outside or isinstance(glimpse(base), Tracer)):
+    trace = present_trace()
+    outside = trace == OUTSIDE
+    if base._trace != trace and (not outside or isinstance(peek_buffer(base), Tracer)):
         raise RuntimeError(
             "a transformed function cannot write into an Array from outside the transformed function, which includes "
             "an argument that jax.grad does not differentiate; pass the Array in and return it, use xp.grad, "

@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from apitensor._array.access import export
 from apitensor._array.execution import put
 from apitensor._array.host_memory import strided
+from apitensor._array.indexing.access import export
+from apitensor._array.indexing.strides import address
+from apitensor._array.indexing.views import View, layers_of
 from apitensor._array.ownership import Handle, share
-from apitensor._array.windows import View, address, layers_of
 
 _READ_ONLY, _IS_COPIED = 1, 2  # DLPack's flags
 

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from apitensor._array.arguments import as_count, check_choice
+from apitensor._array.arguments.checks import as_count, check_choice
+from apitensor._array.arguments.intake import is_tracer
 from apitensor._array.array import Array
 from apitensor._array.boundary import ArrayLike, unwrap
-from apitensor._array.intake import is_tracer
-from apitensor._array.ownership import glimpse, inspecting
+from apitensor._array.ownership import inspecting, peek_buffer
 from apitensor._printing.literals import matlab_literal, python_literal
 from apitensor._printing.summary import summary, without_elements
 
@@ -37,7 +37,7 @@ def format_array(x: ArrayLike, *, style: Style = "default", precision: int = 4) 
     """
     check_choice("format_array", "style", style, get_args(Style))
     precision = as_count("format_array", "precision", precision)
-    value = glimpse(x)
+    value = peek_buffer(x)
     if not _holds_numbers(value):
         dtype = f", with dtype {value.dtype}" if hasattr(value, "dtype") else ""
         raise TypeError(
@@ -71,7 +71,7 @@ def printoptions(
 
 def array_repr(x: Array) -> str:
     """`format_array` with the present options, for an `Array` that `jax.tree.map` may have put anything into."""
-    if not _holds_numbers(glimpse(x)):
+    if not _holds_numbers(peek_buffer(x)):
         return f"xp.Array({unwrap(x)!r})"
     style, precision = _options.get()
     return format_array(x, style=style, precision=precision)

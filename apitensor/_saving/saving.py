@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from apitensor._array.arguments import check_choice
+from apitensor._array.arguments.checks import check_choice
 
 
 def save(path: str | os.PathLike[str], tree: Any) -> None:

@@ -8,15 +8,15 @@ import numpy as np
 from jax.core import Tracer
 
 from apitensor._array import dtypes
+from apitensor._array.arguments.intake import is_on, is_tracer, peek
 from apitensor._array.array import Array, never_scalar, wrap
 from apitensor._array.boundary import unwrap
 from apitensor._array.devices import Device, check_device, default_device
-from apitensor._array.dispatch import apply
 from apitensor._array.dtypes import INTEGER, SCALAR_RANKS, DType, DTypeLike, as_dtype, rank_of
+from apitensor._array.eager.dispatch import apply
 from apitensor._array.execution import put, strong
 from apitensor._array.host_memory import mark_lent, snapshot
-from apitensor._array.intake import is_on, is_tracer, peek
-from apitensor._array.ownership import glimpse, is_scalar
+from apitensor._array.ownership import is_scalar, peek_buffer
 from apitensor._standard.data_types import check_keeps_imaginary, convert
 from apitensor._standard.manipulation import joined
 
@@ -143,7 +143,7 @@ def asarray(
     """
     dtype = None if dtype is None else as_dtype("asarray", dtype)
     check_device("asarray", device)
-    if isinstance(obj, Array) and not isinstance(glimpse(obj), jax.Array):
+    if isinstance(obj, Array) and not isinstance(peek_buffer(obj), jax.Array):
         obj = unwrap(obj)  # `jax.device_get` leaves a NumPy array inside
     if isinstance(obj, Array | jax.Array):
         return from_jax("asarray", obj, dtype, device, copy)

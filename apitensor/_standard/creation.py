@@ -10,11 +10,11 @@ from jax import lax
 from jax.core import Tracer
 
 from apitensor._array import dtypes
-from apitensor._array.arguments import Shape, as_count, as_int, as_shape, check_choice, check_ndim
+from apitensor._array.arguments.checks import Shape, as_count, as_int, as_shape, check_choice, check_ndim
+from apitensor._array.arguments.intake import as_operand, is_tracer, peek, peek_array, promoted_dtype, storable
 from apitensor._array.array import Array, wrap
 from apitensor._array.boundary import ArrayLike, unwrap
 from apitensor._array.devices import Device, check_device, committed_device
-from apitensor._array.dispatch import apply
 from apitensor._array.dtypes import (
     BOOLEAN,
     INTEGER,
@@ -29,8 +29,8 @@ from apitensor._array.dtypes import (
     scalar_as,
     working_dtype,
 )
+from apitensor._array.eager.dispatch import apply
 from apitensor._array.execution import Formula, execute, name_of, put
-from apitensor._array.intake import as_operand, is_tracer, peek, peek_array, promoted_dtype, storable
 from apitensor._array.ownership import inspecting
 from apitensor._formula.correct_rounding import divide
 from apitensor._standard.conversion import integer_dtype

@@ -8,17 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from apitensor._array import dtypes
-from apitensor._array.access import view_of
-from apitensor._array.arguments import check_choice
+from apitensor._array.arguments.checks import check_choice
+from apitensor._array.arguments.intake import is_on, peek, peek_array
 from apitensor._array.array import Array, never_scalar, wrap_view
 from apitensor._array.boundary import ArrayLike, unwrap, wrap_like
 from apitensor._array.devices import Device, check_device
-from apitensor._array.dispatch import Operand, apply
 from apitensor._array.dtypes import COMPLEX, INTEGER, KINDS, REAL, WIDE, DType, DTypeLike, as_dtype, rank_of
+from apitensor._array.eager.dispatch import Operand, apply
 from apitensor._array.execution import put
-from apitensor._array.intake import is_on, peek, peek_array
+from apitensor._array.indexing.access import view_of
+from apitensor._array.indexing.views import View, part_of, read_only
 from apitensor._array.ownership import is_scalar
-from apitensor._array.windows import View, part_of, read_only
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,13 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from apitensor._array.arguments import as_int, check_choice, check_ndim
+from apitensor._array.arguments.checks import as_int, check_choice, check_ndim
+from apitensor._array.arguments.intake import as_operand, peek_array
 from apitensor._array.array import Array
 from apitensor._array.boundary import ArrayLike
-from apitensor._array.dispatch import Operand, apply, apply_promoted
 from apitensor._array.dtypes import REAL, DType, floating_dtype, index_dtype, rank_of, working_dtype
+from apitensor._array.eager.dispatch import Operand, apply, apply_promoted
 from apitensor._array.execution import Formula, name_of
-from apitensor._array.intake import as_operand, peek_array
 from apitensor._standard.precision import rounded_once
 from apitensor._standard.scaling import is_too_small, mended, times_power_of_two, with_rows_in_range
 

@@ -9,10 +9,10 @@ import numpy as np
 from apitensor._array.array import Array, wrap, wrap_view
 from apitensor._array.boundary import unwrap
 from apitensor._array.devices import Device, check_device
-from apitensor._array.dispatch import apply
+from apitensor._array.eager.dispatch import apply
 from apitensor._array.host_memory import mark_lent
+from apitensor._array.indexing.views import View
 from apitensor._array.sharing import is_row_major
-from apitensor._array.windows import View
 from apitensor._standard.conversion import UNSHAREABLE, asarray, from_jax, host_view, needs_copy, on_same_memory
 
 _HOST = (1, 0)  # DLPack's type and number of the CPU

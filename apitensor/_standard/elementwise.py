@@ -4,13 +4,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from apitensor._array import extremes
-from apitensor._array.access import view_of
+from apitensor._array.arguments.intake import is_tracer, peek_array
 from apitensor._array.array import Array, wrap_view
 from apitensor._array.boundary import ArrayLike
-from apitensor._array.dispatch import Operand, apply, binary, unary, with_constants
 from apitensor._array.dtypes import COMPLEX, INTEGER, SCALAR_RANKS, rank_of
-from apitensor._array.intake import is_tracer, peek_array
-from apitensor._array.windows import part_of, read_only
+from apitensor._array.eager.dispatch import Operand, apply, binary, unary, with_constants
+from apitensor._array.indexing.access import view_of
+from apitensor._array.indexing.views import part_of, read_only
 from apitensor._formula import correct_rounding
 from apitensor._standard import elementwise_formulas as formulas
 from apitensor._standard import mixed_integers

@@ -9,6 +9,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from apitensor._array import extremes
+from apitensor._array.arguments.intake import peek
 from apitensor._array.dtypes import (
     COMPLEX,
     INTEGER,
@@ -22,7 +23,6 @@ from apitensor._array.dtypes import (
     scalar_as,
 )
 from apitensor._array.execution import Formula, compiled
-from apitensor._array.intake import peek
 from apitensor._array.integer_parts import is_rounded_by, split
 from apitensor._formula import correct_rounding
 from apitensor._standard import complex_limits as limits

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from apitensor._array.arguments import Axes, as_axes, as_count, as_int, check_choice, resolve_axes
+from apitensor._array.arguments.checks import Axes, as_axes, as_count, as_int, check_choice, resolve_axes
+from apitensor._array.arguments.intake import as_operand
 from apitensor._array.array import Array
 from apitensor._array.boundary import ArrayLike, unwrap
 from apitensor._array.devices import Device
-from apitensor._array.dispatch import apply
 from apitensor._array.dtypes import (
     COMPLEX,
     REAL,
@@ -22,7 +22,7 @@ from apitensor._array.dtypes import (
     rank_of,
     working_dtype,
 )
-from apitensor._array.intake import as_operand
+from apitensor._array.eager.dispatch import apply
 from apitensor._standard.creation import create
 
 Norm: TypeAlias = Literal["backward", "ortho", "forward"]

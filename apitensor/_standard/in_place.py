@@ -7,16 +7,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from apitensor._array import indexing, ownership
-from apitensor._array.access import overlaps, store
-from apitensor._array.addresses import update_if_rare
+from apitensor._array import ownership
+from apitensor._array.arguments.intake import as_operand, is_tracer, promoted_dtype, storable
 from apitensor._array.array import Array, wrap
 from apitensor._array.boundary import unwrap
 from apitensor._array.dtypes import COMPLEX, INTEGER, NARROW, WIDE, check_same_kind, rank_of
+from apitensor._array.eager.addresses import update_if_rare
 from apitensor._array.execution import Formula
-from apitensor._array.intake import as_operand, is_tracer, promoted_dtype, storable
+from apitensor._array.indexing import read_write
+from apitensor._array.indexing.access import overlaps, store
+from apitensor._array.indexing.views import View
 from apitensor._array.operators import namespace
-from apitensor._array.windows import View
 from apitensor._standard.elementwise import LARGEST_UNROLLED_POWER
 
 
@@ -118,6 +119,6 @@ def _suits_slices(target: View) -> bool:
 
 
 def _through_xla(name: str, function: Callable[..., jax.Array], target: View, operands: tuple[View, ...]) -> jax.Array:
-    result = function(*map(indexing.read, (target, *operands)))
+    result = function(*map(read_write.read, (target, *operands)))
     check_same_kind(name, result.dtype, target.dtype)
-    return indexing.write(target, result)
+    return read_write.write(target, result)

@@ -8,15 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 
-from apitensor._array.arguments import as_int, resolve_only_axis
+from apitensor._array.arguments.checks import as_int, resolve_only_axis
+from apitensor._array.arguments.intake import peek_array
 from apitensor._array.array import Array
 from apitensor._array.boundary import ArrayLike, unwrap, wrap_like
-from apitensor._array.dispatch import apply, with_constants
 from apitensor._array.dtypes import INTEGER, DType, int32, rank_of
+from apitensor._array.eager.dispatch import apply, with_constants
 from apitensor._array.execution import Formula, compiled, name_of
-from apitensor._array.intake import peek_array
-from apitensor._array.positions import checked_positions, position_dtype
-from apitensor._array.repeats import summing_repeats_in_float32
+from apitensor._array.indexing.positions import checked_positions, position_dtype
+from apitensor._array.indexing.repeats import summing_repeats_in_float32
 
 _CACHED_PLANS = 1024
 

@@ -7,13 +7,13 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
-from apitensor._array import windows
-from apitensor._array.arguments import Axes, as_axes, as_int, check_choice, check_ndim, resolve_axes
+from apitensor._array.arguments.checks import Axes, as_axes, as_int, check_choice, check_ndim, resolve_axes
 from apitensor._array.boundary import ArrayLike, view_like
-from apitensor._array.dispatch import apply, apply_promoted
 from apitensor._array.dtypes import DType, DTypeLike, floating_dtype, working_dtype
+from apitensor._array.eager.dispatch import apply, apply_promoted
 from apitensor._array.extremes import restore_nan
-from apitensor._array.indexing import read
+from apitensor._array.indexing import views
+from apitensor._array.indexing.read_write import read
 from apitensor._standard.decompositions import on_matrices
 from apitensor._standard.linear_algebra import vector_axis
 from apitensor._standard.manipulation import as_view
@@ -39,16 +39,16 @@ def diagonal(x: ArrayLike, /, *, offset: int = 0) -> ArrayLike:
     """A read-only view of the diagonal of each matrix, `offset` places above the main one."""
     view = as_view("diagonal", x)
     check_ndim("diagonal", "x", view.shape, 2)
-    view = windows.diagonal(view, as_int("diagonal", "offset", offset))
+    view = views.diagonal(view, as_int("diagonal", "offset", offset))
     remedy = 'write into its copy(), or into the matrix through xp.einsum("...ii->...i", x)'
-    return view_like(windows.read_only(view, "it is a diagonal", remedy), x)
+    return view_like(views.read_only(view, "it is a diagonal", remedy), x)
 
 
 def _trace(x: jax.Array, *, offset: int, dtype: DType) -> jax.Array:
     check_ndim("trace", "x", x.shape, 2)
-    return jnp.sum(
-        terms("trace", read(windows.diagonal(windows.View(x), offset)), dtype), -1, working_dtype(dtype)
-    ).astype(dtype)
+    return jnp.sum(terms("trace", read(views.diagonal(views.View(x), offset)), dtype), -1, working_dtype(dtype)).astype(
+        dtype
+    )
 
 
 def trace(x: ArrayLike, /, *, offset: int = 0, dtype: DTypeLike | None = None) -> ArrayLike:

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from apitensor._array.arguments import as_count, as_int, as_ints, check_ndim, resolve_axes, resolve_axis
+from apitensor._array.arguments.checks import as_count, as_int, as_ints, check_ndim, resolve_axes, resolve_axis
 from apitensor._array.array import never_scalar
 from apitensor._array.boundary import ArrayLike, view_like
-from apitensor._array.changing_sizes import summed
-from apitensor._array.dispatch import apply, apply_promoted, binary
+from apitensor._array.eager.changing_sizes import summed
+from apitensor._array.eager.dispatch import apply, apply_promoted, binary
 from apitensor._array.execution import Formula
 from apitensor._standard.manipulation import as_view, permuted
 

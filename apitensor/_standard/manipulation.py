@@ -10,9 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 
-from apitensor._array import windows
-from apitensor._array.access import read_now, view_of
-from apitensor._array.arguments import (
+from apitensor._array.arguments.checks import (
     Axes,
     Shape,
     as_axes,
@@ -23,14 +21,17 @@ from apitensor._array.arguments import (
     resolve_axes,
     resolve_axis,
 )
+from apitensor._array.arguments.intake import as_jax, as_operand, is_tracer, peek_array, promoted_dtype
 from apitensor._array.array import Array, never_scalar, wrap, wrap_view
 from apitensor._array.boundary import ArrayLike, unwrap, view_like, wrap_like
-from apitensor._array.dispatch import apply, apply_promoted, converting
+from apitensor._array.eager.dispatch import apply, apply_promoted, converting
 from apitensor._array.execution import Formula, data_dependent_shape, name_of
-from apitensor._array.intake import as_jax, as_operand, is_tracer, peek_array, promoted_dtype
-from apitensor._array.positions import position_dtype
-from apitensor._array.repeats import summing_repeats_in_float32
-from apitensor._array.windows import View
+from apitensor._array.indexing import views
+from apitensor._array.indexing.access import read_now, view_of
+from apitensor._array.indexing.positions import position_dtype
+from apitensor._array.indexing.repeats import summing_repeats_in_float32
+from apitensor._array.indexing.strides import needs_copy
+from apitensor._array.indexing.views import View
 from apitensor._standard.indexing import integer_operand
 
 _CACHED_SHAPES = 1024
@@ -51,15 +52,15 @@ def broadcast_shapes(*shapes: tuple[int | None, ...]) -> tuple[int | None, ...]:
 
 
 def _broadcast(view: View, shape: tuple[int, ...]) -> View:
-    return windows.read_only(windows.narrowed(view, windows.broadcasting(view.shape, shape)), "it is a broadcast")
+    return views.read_only(views.narrowed(view, views.broadcasting(view.shape, shape)), "it is a broadcast")
 
 
 def broadcast_arrays(*arrays: ArrayLike) -> tuple[ArrayLike, ...]:
     """A view of each array in their common shape. One that had another shape is read-only."""
-    views = [as_view("broadcast_arrays", x) for x in arrays]
-    shape: Any = broadcast_shapes(*(view.shape for view in views))
+    given = [as_view("broadcast_arrays", x) for x in arrays]
+    shape: Any = broadcast_shapes(*(view.shape for view in given))
     results = []
-    for x, view in zip(arrays, views, strict=True):
+    for x, view in zip(arrays, given, strict=True):
         if type(x) is Array:
             results.append(x if view.shape == shape else wrap_view(_broadcast(view, shape)))
         else:
@@ -124,7 +125,7 @@ def as_view(function: str, x: Any) -> View:
 
 
 def permuted(view: View, order: Sequence[int]) -> View:
-    return windows.narrowed(view, windows.permutation(view.shape, tuple(order)))
+    return views.narrowed(view, views.permutation(view.shape, tuple(order)))
 
 
 def expand_dims(x: ArrayLike, /, axis: int | tuple[int, ...] = 0) -> ArrayLike:
@@ -133,14 +134,14 @@ def expand_dims(x: ArrayLike, /, axis: int | tuple[int, ...] = 0) -> ArrayLike:
     shape = list(view.shape)
     for new_axis in sorted(resolve_axes("expand_dims", axes, len(shape) + len(axes))):
         shape.insert(new_axis, 1)
-    return view_like(windows.reshaped(view, tuple(shape)), x)
+    return view_like(views.reshaped(view, tuple(shape)), x)
 
 
 def flip(x: ArrayLike, /, *, axis: Axes = None) -> ArrayLike:
     """A view of `x` in reverse order along `axis`, by default along all of them."""
     view = as_view("flip", x)
     axes = resolve_axes("flip", as_axes("flip", axis), len(view.shape))
-    return view_like(windows.narrowed(view, windows.reversal(view.shape, axes)), x)
+    return view_like(views.narrowed(view, views.reversal(view.shape, axes)), x)
 
 
 def moveaxis(x: ArrayLike, source: int | tuple[int, ...], destination: int | tuple[int, ...], /) -> ArrayLike:
@@ -207,14 +208,14 @@ def reshape(x: ArrayLike, /, shape: Shape, *, copy: bool | None = None) -> Array
     """
     view = as_view("reshape", x)
     shape = _resolve_shape(as_ints("reshape", "shape", shape), view.size)
-    if not copy and not windows.needs_copy(view, shape):
-        return view_like(windows.reshaped(view, shape), x)
+    if not copy and not needs_copy(view, shape):
+        return view_like(views.reshaped(view, shape), x)
     if copy is False:
         raise ValueError(
             f"reshape: copy is False, but x is a view whose elements are not evenly spaced along the axes of {shape}; "
             "pass copy=None to allow a copy"
         )
-    return never_scalar(wrap_like(read_now(windows.reshaped(view, shape)), x))
+    return never_scalar(wrap_like(read_now(views.reshaped(view, shape)), x))
 
 
 def _roll(x: jax.Array, shifts: jax.Array, *, axes: tuple[int, ...] | None) -> jax.Array:
@@ -239,7 +240,7 @@ def squeeze(x: ArrayLike, /, axis: int | tuple[int, ...]) -> ArrayLike:
     axes = resolve_axes("squeeze", given, len(view.shape))
     if any(view.shape[one] != 1 for one in axes):
         raise ValueError(f"squeeze: axis is {given} and x has shape {view.shape}; only axes of size 1 can go")
-    return view_like(windows.reshaped(view, tuple(side for one, side in enumerate(view.shape) if one not in axes)), x)
+    return view_like(views.reshaped(view, tuple(side for one, side in enumerate(view.shape) if one not in axes)), x)
 
 
 def _stack(*arrays: jax.Array, axis: int) -> jax.Array:

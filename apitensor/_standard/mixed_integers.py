@@ -14,10 +14,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from apitensor._array import integer_parts
-from apitensor._array.dispatch import already_promoted, apply, apply_promoted
+from apitensor._array.arguments.intake import peek
 from apitensor._array.dtypes import COMPLEX, HALF, INTEGER, REAL, SCALAR_RANKS, DType, common_dtype, rank_of, scalar_as
+from apitensor._array.eager.dispatch import already_promoted, apply, apply_promoted
 from apitensor._array.execution import Formula, name_of
-from apitensor._array.intake import peek
 from apitensor._array.integer_parts import Parts, is_rounded_by, parts_dtype, split
 from apitensor._standard import elementwise_formulas
 

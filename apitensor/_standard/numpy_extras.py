@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 
-from apitensor._array.arguments import Shape, as_shape, check_choice
+from apitensor._array.arguments.checks import Shape, as_shape, check_choice
+from apitensor._array.arguments.intake import as_operand, promoted_dtype
 from apitensor._array.boundary import ArrayLike, wrap_like
 from apitensor._array.devices import committed_device
-from apitensor._array.dispatch import Operand, apply
 from apitensor._array.dtypes import (
     REAL,
     WIDE,
@@ -25,9 +25,9 @@ from apitensor._array.dtypes import (
     rank_of,
     working_dtype,
 )
+from apitensor._array.eager.dispatch import Operand, apply
 from apitensor._array.execution import put
-from apitensor._array.intake import as_operand, promoted_dtype
-from apitensor._array.positions import checked_positions, position_dtype
+from apitensor._array.indexing.positions import checked_positions, position_dtype
 from apitensor._standard.elementwise import add, multiply, subtract
 from apitensor._standard.indexing import integer_operand
 from apitensor._standard.mixed_integers import loses_digits, searching

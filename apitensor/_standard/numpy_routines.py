@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from apitensor._array.arguments import Axes, as_axes, as_count, check_choice, resolve_axes
+from apitensor._array.arguments.checks import Axes, as_axes, as_count, check_choice, resolve_axes
+from apitensor._array.arguments.intake import peek_array, storable
 from apitensor._array.array import Array, never_scalar
 from apitensor._array.boundary import ArrayLike
-from apitensor._array.dispatch import Operand, apply
 from apitensor._array.dtypes import (
     COMPLEX,
     INTEGER,
@@ -24,9 +24,9 @@ from apitensor._array.dtypes import (
     promote_with_scalar,
     rank_of,
 )
+from apitensor._array.eager.dispatch import Operand, apply
 from apitensor._array.execution import Formula
-from apitensor._array.intake import peek_array, storable
-from apitensor._array.repeats import summing_repeats_in_float32
+from apitensor._array.indexing.repeats import summing_repeats_in_float32
 from apitensor._primitive.definition import Rules, Shape, define_primitive
 from apitensor._standard import statistics
 from apitensor._standard.creation import fill_operand

@@ -8,14 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from apitensor._array import windows
-from apitensor._array.arguments import as_count, as_int, check_choice
+from apitensor._array.arguments.checks import as_count, as_int, check_choice
+from apitensor._array.arguments.intake import peek_array
 from apitensor._array.array import Array, wrap_view
 from apitensor._array.boundary import ArrayLike, unwrap
 from apitensor._array.devices import Device
-from apitensor._array.dispatch import Operand, apply, apply_promoted
 from apitensor._array.dtypes import DTypeLike, as_dtype, check_same_kind
-from apitensor._array.intake import peek_array
+from apitensor._array.eager.dispatch import Operand, apply, apply_promoted
+from apitensor._array.indexing import views
+from apitensor._array.indexing.strides import is_contiguous
 from apitensor._standard import linalg
 from apitensor._standard.conversion import asarray
 from apitensor._standard.data_types import astype
@@ -76,7 +77,7 @@ def ravel(a: ArrayLike, order: Literal["C", "F"] = "C") -> ArrayLike:
     """The elements along one axis, row by row or for ``"F"`` column by column: a view if they lie so with no gaps."""
     check_choice("ravel", "order", order, ("C", "F"))
     a = transpose(a) if order == "F" else listed_as_array(a)
-    return reshape(a, (-1,), copy=None if windows.is_contiguous(as_view("ravel", a)) else True)
+    return reshape(a, (-1,), copy=None if is_contiguous(as_view("ravel", a)) else True)
 
 
 def cumsum(a: ArrayLike, axis: int | None = None, dtype: DTypeLike | None = None) -> ArrayLike:
@@ -158,7 +159,7 @@ def _einsum_view(x: Array, subscripts: _Subscripts) -> Array | None:
     while repeated := [label for label in labels if labels.count(label) > 1]:
         pair = [axis for axis, label in enumerate(labels) if label == repeated[0]][:2]
         others = [axis for axis in range(len(labels)) if axis not in pair]
-        view = windows.diagonal(permuted(view, others + pair), 0)
+        view = views.diagonal(permuted(view, others + pair), 0)
         labels = [*(labels[axis] for axis in others), repeated[0]]
     return wrap_view(permuted(view, [labels.index(place) for place in range(len(labels))]))
 

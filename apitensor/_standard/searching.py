@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax.core import Tracer
 
-from apitensor._array.arguments import Axes, as_axes, as_int, check_choice, check_ndim, resolve_axes
+from apitensor._array.arguments.checks import Axes, as_axes, as_int, check_choice, check_ndim, resolve_axes
+from apitensor._array.arguments.intake import as_operand, peek_array, promoted_dtype
 from apitensor._array.array import never_scalar
 from apitensor._array.boundary import ArrayLike, unwrap
-from apitensor._array.dispatch import Operand, already_promoted, apply, apply_search
 from apitensor._array.dtypes import DType, index_dtype
+from apitensor._array.eager.dispatch import Operand, already_promoted, apply, apply_search
 from apitensor._array.execution import data_dependent_shape
-from apitensor._array.intake import as_operand, peek_array, promoted_dtype
 from apitensor._standard.indexing import take
 from apitensor._standard.mixed_integers import searching
 from apitensor._standard.statistics import nonempty_axes

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from apitensor._array.boundary import ArrayLike
-from apitensor._array.dispatch import Operand, apply
 from apitensor._array.dtypes import DType, index_dtype
+from apitensor._array.eager.dispatch import Operand, apply
 from apitensor._standard.mixed_integers import searching
 from apitensor._standard.searching import concrete_count
 

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from apitensor._array.arguments import as_count, as_int, check_choice, resolve_axis
+from apitensor._array.arguments.checks import as_count, as_int, check_choice, resolve_axis
 from apitensor._array.boundary import ArrayLike
-from apitensor._array.dispatch import apply
 from apitensor._array.dtypes import COMPLEX, REAL, DType, index_dtype, rank_of
+from apitensor._array.eager.dispatch import apply
 
 
 def _mirror(x: jax.Array) -> jax.Array:

@@ -9,11 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from apitensor._array import dtypes
-from apitensor._array.arguments import Axes, as_axes, as_int, resolve_axes, resolve_only_axis
+from apitensor._array.arguments.checks import Axes, as_axes, as_int, resolve_axes, resolve_only_axis
+from apitensor._array.arguments.intake import is_tracer, peek_array
 from apitensor._array.array import Array
 from apitensor._array.boundary import ArrayLike
-from apitensor._array.changing_sizes import summed
-from apitensor._array.dispatch import apply, apply_search
 from apitensor._array.dtypes import (
     COMPLEX,
     INTEGER,
@@ -26,8 +25,9 @@ from apitensor._array.dtypes import (
     rank_of,
     working_dtype,
 )
+from apitensor._array.eager.changing_sizes import summed
+from apitensor._array.eager.dispatch import apply, apply_search
 from apitensor._array.extremes import restore_nan
-from apitensor._array.intake import is_tracer, peek_array
 from apitensor._array.integer_parts import exact_total
 from apitensor._formula.correct_rounding import divide
 from apitensor._standard.data_types import check_keeps_imaginary

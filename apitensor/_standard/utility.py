@@ -3,10 +3,10 @@
 import jax
 import jax.numpy as jnp
 
-from apitensor._array.arguments import Axes, as_axes, as_count, as_int, resolve_axes, resolve_axis
+from apitensor._array.arguments.checks import Axes, as_axes, as_count, as_int, resolve_axes, resolve_axis
 from apitensor._array.array import Array
 from apitensor._array.boundary import ArrayLike
-from apitensor._array.dispatch import apply_promoted, apply_search
+from apitensor._array.eager.dispatch import apply_promoted, apply_search
 from apitensor._standard.precision import rounded_once
 
 

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from apitensor._array.access import compute
+from apitensor._array.arguments.intake import take_arguments
 from apitensor._array.array import Array, is_window
 from apitensor._array.boundary import ArrayLike, unwrap, wrap_like
 from apitensor._array.dtypes import INTEGER, REAL, SCALAR_RANKS, DType, common_dtype, rank_of, working_dtype
-from apitensor._array.intake import take_arguments
+from apitensor._array.indexing.access import compute
 from apitensor._descriptions.fusion import Port
 from apitensor._formula.scalar_function import ScalarFunction, is_tracing_elementwise, trace_rounding_once, traced_once
 from apitensor.nn._fused import apply_fused

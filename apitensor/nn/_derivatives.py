@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from apitensor._array.arguments import Axes, as_axes, resolve_axes
+from apitensor._array.arguments.checks import Axes, as_axes, resolve_axes
 from apitensor._array.boundary import ArrayLike
 from apitensor._array.dtypes import HALF, INTEGER, SCALAR_RANKS, common_dtype, exact_range, rank_of
 from apitensor._array.integer_parts import compare, is_rounded_by, parts_dtype, split

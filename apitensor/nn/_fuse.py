@@ -5,10 +5,10 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from apitensor._array.arguments.intake import take_arguments
 from apitensor._array.array import is_window
 from apitensor._array.boundary import unwrap
 from apitensor._array.dtypes import HALF
-from apitensor._array.intake import take_arguments
 from apitensor._formula.scalar_function import is_tracing_elementwise, trace_rounding_once
 from apitensor.nn._call import Destination, bind, has_windows, like
 from apitensor.nn._fused import of_captured_too

@@ -13,7 +13,7 @@ from jax import lax
 from apitensor._array.array import Array, wrap
 from apitensor._array.boundary import unwrap
 from apitensor._array.execution import execute
-from apitensor._flax import serialise_with_flax
+from apitensor._interop.flax import serialise_with_flax
 from apitensor.optim._trees import as_array, flatten, paths
 
 

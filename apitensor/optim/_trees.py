@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from apitensor._array.arguments.intake import as_jax
+from apitensor._array.arguments.operands import KERNEL_FLOATS
 from apitensor._array.array import Array
 from apitensor._array.boundary import unwrap
-from apitensor._array.intake import as_jax
-from apitensor._array.operands import KERNEL_FLOATS
 
 TRAINABLE = KERNEL_FLOATS | {jnp.dtype("float64")}
 FLOATS = "float16, bfloat16, float32 or float64"

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from apitensor._array.operands import KERNEL_FLOATS
+from apitensor._array.arguments.operands import KERNEL_FLOATS
 from apitensor._primitive.definition import Rules, Shape, define_primitive, jvp_through
 from apitensor._primitive.sharding import Axes, SeparateAxes
 from apitensor.optim._formula import UpdateFormula

@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from apitensor._array.arguments import as_count, check_ndim
+from apitensor._array.arguments.checks import as_count, check_ndim
+from apitensor._array.arguments.intake import as_jax, storable
+from apitensor._array.arguments.operands import concrete
 from apitensor._array.boundary import unwrap
 from apitensor._array.dtypes import SCALAR_RANKS, as_dtype
-from apitensor._array.intake import as_jax, storable
-from apitensor._array.operands import concrete
 from apitensor.ragged import _padding
 from apitensor.ragged._offsets import (
     Integers,

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from apitensor._array.arguments.intake import as_jax
+from apitensor._array.arguments.operands import check_real_floating
 from apitensor._array.boundary import ArrayLike, unwrap
 from apitensor._array.dtypes import working_dtype
-from apitensor._array.intake import as_jax
-from apitensor._array.operands import check_real_floating
 from apitensor._formula.scalar_function import ScalarFunction, trace_elementwise
 from apitensor.ragged._offsets import check_count
 from apitensor.ragged._ragged import Ragged

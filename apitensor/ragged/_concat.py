@@ -5,9 +5,9 @@ from typing import TypeVar
 
 import numpy as np
 
+from apitensor._array.arguments.operands import concrete
 from apitensor._array.boundary import unwrap
 from apitensor._array.dtypes import float32
-from apitensor._array.operands import concrete
 from apitensor.ragged._quantized.quantized import Quantized
 from apitensor.ragged._ragged import Ragged
 from apitensor.ragged._segments import editing

@@ -9,12 +9,12 @@ import numpy as np
 from jax import lax
 from jax.core import Tracer
 
-from apitensor._array.arguments import as_count, as_int
+from apitensor._array.arguments.checks import as_count, as_int
+from apitensor._array.arguments.intake import as_jax, storable
 from apitensor._array.boundary import unwrap
 from apitensor._array.dtypes import SCALAR_RANKS, DType, common_dtype, int32, missing_value
 from apitensor._array.execution import is_traced
-from apitensor._array.intake import as_jax, storable
-from apitensor._array.positions import saturated
+from apitensor._array.indexing.positions import saturated
 from apitensor._descriptions.pairs import MOST_ENTRIES, PairShape
 from apitensor._primitive.report import report_unless
 

@@ -9,10 +9,10 @@ import jax
 import numpy as np
 from jax.tree_util import GetAttrKey
 
+from apitensor._array.arguments.intake import as_jax
 from apitensor._array.boundary import ArrayLike, unwrap, updated_in_place, wrap_like
 from apitensor._array.dtypes import SCALAR_RANKS, as_dtype
 from apitensor._array.execution import keeping_width
-from apitensor._array.intake import as_jax
 from apitensor._stored_form import STORED_FORMS, StoredForm
 from apitensor.ragged import _building
 from apitensor.ragged._offsets import (

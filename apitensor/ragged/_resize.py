@@ -14,11 +14,11 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from apitensor._array.arguments.intake import as_jax
 from apitensor._array.dtypes import DType
+from apitensor._array.eager.size_buckets import WORTH_A_COMPILATION, SizeHistory, bucket_of
 from apitensor._array.execution import is_on_one_device, keeping_width, placed_like, put
 from apitensor._array.host_memory import aligned
-from apitensor._array.intake import as_jax
-from apitensor._array.size_buckets import WORTH_A_COMPILATION, SizeHistory, bucket_of
 from apitensor._array.staging import is_staged, is_transformed
 from apitensor.ragged._programs import execute_bounded
 

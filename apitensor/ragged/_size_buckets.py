@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 
+from apitensor._array.eager.size_buckets import SizeHistory, bucket_of
 from apitensor._array.execution import Formula, execute, is_on_one_device
-from apitensor._array.size_buckets import SizeHistory, bucket_of
 from apitensor._array.staging import is_staged
 from apitensor._primitive.sharding import is_on_mesh
 from apitensor.ragged._programs import execute_bounded

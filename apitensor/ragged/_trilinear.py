@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from apitensor._array.operands import KERNEL_FLOATS
+from apitensor._array.arguments.operands import KERNEL_FLOATS
 from apitensor._primitive.definition import Rules, Shape, define_primitive
 
 

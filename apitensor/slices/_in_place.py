@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 
-from apitensor._array import indexing
-from apitensor._array.intake import take_arguments
-from apitensor._array.windows import View, layers_of
+from apitensor._array.arguments.intake import take_arguments
+from apitensor._array.indexing import read_write
+from apitensor._array.indexing.views import View, layers_of
 from apitensor._formula.scalar_function import trace_rounding_once
 from apitensor.slices._plan import operate
 
@@ -15,7 +15,7 @@ from apitensor.slices._plan import operate
 def update(name: str, fn: Callable[..., Any], target: View, operands: list[View], overlaps: bool) -> jax.Array:
     """The base of ``target``, with ``fn(target, *operands)`` in it. The views are of JAX arrays."""
     # Indexing reads NaN outside an array, where a slice operation would skip the element.
-    sources = [target, *(x if _traced_runs(x) <= _traced_runs(target) else View(indexing.read(x)) for x in operands)]
+    sources = [target, *(x if _traced_runs(x) <= _traced_runs(target) else View(read_write.read(x)) for x in operands)]
     _, types = take_arguments(name, [x if x.layers or x.part else x.base for x in sources])
     function, captured, (dtype,) = trace_rounding_once(fn, types, name)
     return operate(name, function, dtype, target, [*map(View, captured), *sources], overlaps)

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from apitensor._array.access import compute_on_views, overlaps, store
+from apitensor._array.arguments.intake import storable, take_arguments
 from apitensor._array.array import Array
 from apitensor._array.boundary import ArrayLike, wrap_like
 from apitensor._array.dtypes import SCALAR_RANKS, DType, Scalar
-from apitensor._array.intake import storable, take_arguments
-from apitensor._array.windows import View
+from apitensor._array.indexing.access import compute_on_views, overlaps, store
+from apitensor._array.indexing.views import View
 from apitensor._formula.scalar_function import ScalarFunction, trace_rounding_once
 from apitensor.slices._plan import operate
 from apitensor.slices._window import Indexer, Window

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from apitensor._array import indexing
 from apitensor._array.dtypes import DType, check_same_kind, missing_value
-from apitensor._array.windows import View, layers_of, number
+from apitensor._array.indexing import read_write
+from apitensor._array.indexing.views import View, layers_of, number
 from apitensor._descriptions.windows import Placement, Plan, Run
 from apitensor._formula.scalar_function import ScalarFunction
 from apitensor._primitive.report import report_unless
@@ -49,7 +49,7 @@ def operate(
     if math.prod(shape) == 0:
         return jnp.zeros(shape, dtype) if target is None else target.base
     if target is not None and (len(target.layers) > 1 or target.part):  # No one window holds its elements.
-        return indexing.write(target, operate(name, function, dtype, View(indexing.read(target)), sources, False))
+        return read_write.write(target, operate(name, function, dtype, View(read_write.read(target)), sources, False))
     plan, arrays, starts = _make_plan(shape, target, sources, len(function.jaxpr.constvars), overlaps)
     if plan.may_leave:
         message = f"{name}: a traced start puts part of a window outside its array"
@@ -66,8 +66,8 @@ def _as_window(source: View, target: View | None) -> View:
     # XLA would copy all of a destination that also came in another shape.
     clashes = target and source.base is target.base and last.frame.source != layers_of(target)[0].frame.source
     if source.part or last.frame.is_broadcast or clashes:
-        return View(indexing.read(source))
-    return View(indexing.read(View(source.base, tuple(outer))), (last,))
+        return View(read_write.read(source))
+    return View(read_write.read(View(source.base, tuple(outer))), (last,))
 
 
 def _make_plan(

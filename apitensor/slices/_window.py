@@ -6,12 +6,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from apitensor._array import keys
-from apitensor._array.access import taken
 from apitensor._array.array import Array
 from apitensor._array.boundary import ArrayLike
 from apitensor._array.dtypes import DType
-from apitensor._array.windows import View
+from apitensor._array.indexing import keys
+from apitensor._array.indexing.access import taken
+from apitensor._array.indexing.views import View
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from apitensor._array.barriers import hidden, kept_apart
 from apitensor._array.dtypes import DType, int64, missing_value
+from apitensor._array.indexing.barriers import hidden, kept_apart
 from apitensor._descriptions.windows import Bounds, Placement, Plan, Run, bounds, first_position, position_dtype
 from apitensor._formula.correct_rounding import rounding_correctly
 from apitensor._formula.scalar_function import ScalarFunction

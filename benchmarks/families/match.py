@@ -14,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from apitensor import ragged
-from benchmarks import workloads
-from benchmarks.harness import Case, Contender, relative_error, to_torch, torch_on_this_device
-from benchmarks.match_data import Buckets, MatchBatch
-from benchmarks.timing import ON_GPU
+from benchmarks.inputs import workloads
+from benchmarks.inputs.match_data import Buckets, MatchBatch
+from benchmarks.measuring.harness import Case, Contender, relative_error, to_torch, torch_on_this_device
+from benchmarks.measuring.timing import ON_GPU
 
 TOLERANCE = {"bfloat16": 1e-2, "float32": 2e-3 if ON_GPU else 1e-5}
 _SHARE_ON_CPU = 16

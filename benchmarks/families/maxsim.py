@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from apitensor import ragged
-from benchmarks import retrieval, workloads
-from benchmarks.harness import (
+from benchmarks.inputs import workloads
+from benchmarks.measuring.harness import (
     Case,
     Contender,
     and_gradient,
@@ -24,7 +24,8 @@ from benchmarks.harness import (
     to_torch,
     torch_on_this_device,
 )
-from benchmarks.timing import ON_GPU
+from benchmarks.measuring.timing import ON_GPU
+from benchmarks.models import retrieval
 
 _DTYPE = jnp.dtype("bfloat16" if ON_GPU else "float32")
 _SHARE_ON_CPU = 16

@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from apitensor import nn
-from benchmarks import nn_blocks
 from benchmarks.families.slices import random
-from benchmarks.harness import Case, Contender, installed, relative_error, to_torch, torch_on_this_device
-from benchmarks.nn_blocks import float32_inside, in_float64, plain_lstm, plain_swiglu
-from benchmarks.timing import ON_GPU
+from benchmarks.measuring.harness import Case, Contender, installed, relative_error, to_torch, torch_on_this_device
+from benchmarks.measuring.timing import ON_GPU
+from benchmarks.models import nn_blocks
+from benchmarks.models.nn_blocks import float32_inside, in_float64, plain_lstm, plain_swiglu
 
 TOLERANCE = {"bfloat16": 8e-3, "float32": 2e-5}
 REGULAR, AWKWARD = (16384, 8192) if ON_GPU else (2048, 2048), (16381, 8191)

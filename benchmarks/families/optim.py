@@ -14,10 +14,18 @@ import jax
 from jax import lax
 
 from apitensor import optim
-from benchmarks import optim_transformer as transformer
-from benchmarks.harness import Case, Contender, installed, relative_error, to_float64, to_torch, torch_on_this_device
-from benchmarks.optim_data import CLIP_NORM, EPS, MOMENTUM, RATE, TREES, WEIGHT_DECAY, descend, model
-from benchmarks.timing import ON_GPU
+from benchmarks.inputs.optim_data import CLIP_NORM, EPS, MOMENTUM, RATE, TREES, WEIGHT_DECAY, descend, model
+from benchmarks.measuring.harness import (
+    Case,
+    Contender,
+    installed,
+    relative_error,
+    to_float64,
+    to_torch,
+    torch_on_this_device,
+)
+from benchmarks.measuring.timing import ON_GPU
+from benchmarks.models import optim_transformer as transformer
 
 TOLERANCE = 1e-3
 TOLERANCE_IN_8_BITS = 0.09  # from one code to the next
@@ -150,7 +158,7 @@ def _loops(tree: str, rule: str, clip: bool) -> Iterator[Contender]:
     for method in methods(rule, clip):
         yield in_a_loop(method, tree, rule, clip)
     if (rule, clip) == ("adamw", False) and tree in REGULAR_TREES and installed("jax_triton"):
-        from benchmarks import optim_triton
+        from benchmarks.peers import optim_triton
 
         yield in_a_loop(Method("jax-triton", optim_triton.init, optim_triton.step), tree, rule, clip)
 

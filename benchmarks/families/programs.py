@@ -14,8 +14,8 @@ import jax.numpy as jnp
 
 from apitensor import nn, slices
 from benchmarks.families.slices import random
-from benchmarks.harness import Case, Contender, and_gradient
-from benchmarks.timing import ON_GPU
+from benchmarks.measuring.harness import Case, Contender, and_gradient
+from benchmarks.measuring.timing import ON_GPU
 
 _SHAPE, _DTYPE = ((8192, 8192), "bfloat16") if ON_GPU else ((1024, 1024), "float32")
 

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from apitensor.ragged import Ragged
-from benchmarks import workloads
 from benchmarks.families.slices import random
-from benchmarks.harness import (
+from benchmarks.inputs import workloads
+from benchmarks.measuring.harness import (
     Case,
     Contender,
     and_gradient,
@@ -25,7 +25,7 @@ from benchmarks.harness import (
     to_torch,
     torch_on_this_device,
 )
-from benchmarks.timing import ON_GPU
+from benchmarks.measuring.timing import ON_GPU
 
 OPERATIONS = ("sum", "mean", "max", "softmax", "take")
 _DTYPE = jnp.dtype("bfloat16" if ON_GPU else "float32")

@@ -16,8 +16,8 @@ from jax import lax
 import apitensor as xp
 from apitensor import slices
 from apitensor.slices import span, view
-from benchmarks.harness import Case, Contender, relative_error, to_float64, to_torch, torch_on_this_device
-from benchmarks.timing import ON_GPU
+from benchmarks.measuring.harness import Case, Contender, relative_error, to_float64, to_torch, torch_on_this_device
+from benchmarks.measuring.timing import ON_GPU
 
 TOLERANCE = {"bfloat16": 4e-3, "float32": 1e-6}
 

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import apitensor as xp
-from benchmarks.harness import Case, Contender, relative_error, to_float64
-from benchmarks.timing import ON_GPU
+from benchmarks.measuring.harness import Case, Contender, relative_error, to_float64
+from benchmarks.measuring.timing import ON_GPU
 
 BATCH, TOKENS, WIDTH, HEADS = (16, 1024, 1024, 16) if ON_GPU else (2, 256, 256, 4)
 TOLERANCE = {"bfloat16": 2e-2, "float32": 2e-3 if ON_GPU else 1e-5}

@@ -11,7 +11,7 @@ from jax.extend.backend import get_backend
 
 import apitensor as xp
 from apitensor import ragged
-from apitensor._array import size_buckets
+from apitensor._array.eager import size_buckets
 from apitensor.ragged import Ragged, _programs, _resize, _size_buckets
 from apitensor.ragged._maxsim.checks import check_search
 from apitensor.ragged._maxsim.functions import _in_buckets

@@ -9,7 +9,7 @@ import pytest
 
 import apitensor as xp
 from apitensor import ragged
-from apitensor._array.size_buckets import SizeHistory
+from apitensor._array.eager.size_buckets import SizeHistory
 from apitensor.ragged import Quantized, Ragged, _size_buckets, quantize
 from apitensor.ragged._quantized import rounding
 from tests.ragged.reference import numpy_best, numpy_dequantized, numpy_maxsim, random_rows

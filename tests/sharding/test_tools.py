@@ -7,8 +7,8 @@ import pytest
 
 import apitensor as xp
 from apitensor import optim
+from tests.saving.samples import assert_identical
 from tests.sharding.support import MODES, mesh_for, place
-from tests.tools.samples import assert_identical
 
 
 @pytest.fixture(params=MODES[:2])

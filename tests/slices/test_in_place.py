@@ -8,7 +8,7 @@ from jax import lax
 
 import apitensor as xp
 from apitensor import slices
-from apitensor._array.ownership import glimpse
+from apitensor._array.ownership import peek_buffer
 from apitensor.slices import span, view
 from tests.support import KERNEL_PATH, ON_GPU, kernels_in, lower_for_cuda
 
@@ -17,7 +17,7 @@ SQUARE = jax.ShapeDtypeStruct((SIDE, SIDE), "float32")
 
 
 def address(x):
-    return glimpse(x).unsafe_buffer_pointer()
+    return peek_buffer(x).unsafe_buffer_pointer()
 
 
 def temporary_bytes(function, *arguments):

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from apitensor._array.arguments import as_count
+from apitensor._array.arguments.checks import as_count
+from apitensor._array.arguments.intake import as_jax
+from apitensor._array.arguments.operands import check_real_floating
 from apitensor._array.boundary import unwrap
-from apitensor._array.intake import as_jax
-from apitensor._array.operands import check_real_floating
 from apitensor._descriptions.attention import Reach
 from apitensor._descriptions.pairs import MOST_ENTRIES
 from apitensor.ragged._offsets import check_count

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from apitensor._array.arguments import as_count
+from apitensor._array.arguments.checks import as_count
+from apitensor._array.arguments.operands import concrete
 from apitensor._array.boundary import ArrayLike, wrap_like
-from apitensor._array.operands import concrete
 from apitensor._descriptions.pairs import PairShape
 from apitensor._formula.scalar_function import ScalarFunction
 from apitensor._primitive.report import report_unless

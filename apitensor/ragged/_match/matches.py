@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import GetAttrKey
 
-from apitensor._array.arguments import as_count
+from apitensor._array.arguments.checks import as_count
+from apitensor._array.arguments.operands import concrete
 from apitensor._array.boundary import unwrap, updated_in_place, wrap_like
-from apitensor._array.operands import concrete
 from apitensor._descriptions.pairs import PairShape
 from apitensor.ragged import _padding
 from apitensor.ragged._building import check_width

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 
+from apitensor._array.arguments.intake import as_jax
 from apitensor._array.boundary import unwrap
 from apitensor._array.dtypes import int32, working_dtype
 from apitensor._array.execution import is_traced
-from apitensor._array.intake import as_jax
-from apitensor._array.positions import saturated
+from apitensor._array.indexing.positions import saturated
 from apitensor._descriptions.search import PADDING, Search
 from apitensor.ragged._checks import check_sequences
 from apitensor.ragged._offsets import as_filler

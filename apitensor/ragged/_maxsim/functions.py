@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from apitensor._array.arguments import as_count
+from apitensor._array.arguments.checks import as_count
 from apitensor._array.boundary import ArrayLike, wrap_like
 from apitensor._array.dtypes import working_dtype
 from apitensor._array.execution import is_traced

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import GetAttrKey
 
-from apitensor._array.arguments import as_int, check_choice
+from apitensor._array.arguments.checks import as_int, check_choice
+from apitensor._array.arguments.intake import as_jax
 from apitensor._array.boundary import unwrap, updated_in_place, wrap_like
-from apitensor._array.intake import as_jax
-from apitensor._array.size_buckets import bucket_of
+from apitensor._array.eager.size_buckets import bucket_of
 from apitensor._stored_form import STORED_FORMS, Place, StoredForm
 from apitensor.ragged._checks import check_sequences
 from apitensor.ragged._offsets import selected_ids, sequence_index

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from apitensor._array.arguments.intake import as_jax, as_operand, promoted_dtype
 from apitensor._array.array import wrap
 from apitensor._array.boundary import unwrap
 from apitensor._array.dtypes import INTEGER, DType, bool_, floating_dtype, rank_of
-from apitensor._array.intake import as_jax, as_operand, promoted_dtype
 from apitensor._primitive.report import report_unless
 from apitensor._standard import elementwise_formulas
 from apitensor.ragged._offsets import map_rows, missing_unless, offsets_hold, report_offsets

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from apitensor._array.arguments import as_int
+from apitensor._array.arguments.checks import as_int
 from apitensor._descriptions.search import PADDING
 from apitensor._primitive.report import report_unless
 from apitensor.ragged._offsets import (

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from apitensor._array.arguments.intake import as_jax
 from apitensor._array.dtypes import (
     REAL,
     DType,
@@ -17,7 +18,6 @@ from apitensor._array.dtypes import (
     working_dtype,
 )
 from apitensor._array.execution import is_traced
-from apitensor._array.intake import as_jax
 from apitensor._array.integer_parts import exact_total
 from apitensor._array.staging import is_staged, is_transformed
 from apitensor.ragged._offsets import as_filler, offsets_hold, per_row, report_offsets

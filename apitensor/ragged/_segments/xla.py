@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from apitensor._array.dtypes import working_dtype
-from apitensor._array.size_buckets import bucket_of
+from apitensor._array.eager.size_buckets import bucket_of
 from apitensor._descriptions.segment_formula import Reduction, SegmentFormula, Terms
 from apitensor.ragged._offsets import grouped, missing_unless, offsets_hold, take_rows
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from apitensor._array.arguments import as_ints
+from apitensor._array.arguments.checks import as_ints
 from apitensor._array.boundary import ArrayLike, wrap_like
 from apitensor._descriptions.pairs import PairShape
 from apitensor._formula.scalar_function import ScalarFunction

@@ -1,0 +1,1 @@
+"""The intake and the checks of arguments, for the namespace and for every family."""

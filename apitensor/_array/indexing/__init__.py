@@ -1,0 +1,1 @@
+"""Keys, the views that they make, and reads and writes through those views."""

@@ -1,0 +1,1 @@
+"""The shapes and the data that the benchmarks run on."""

@@ -1,0 +1,1 @@
+"""How a benchmark is described, timed and reported."""

@@ -1,0 +1,1 @@
+"""Whole blocks, models and searches that the benchmarks time."""

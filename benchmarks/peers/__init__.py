@@ -1,0 +1,1 @@
+"""Kernels that are written only to be compared with."""
