@@ -71,7 +71,7 @@ def check(cases, exit_first):
     """Gives the families that failed. ``cases`` come with their fingerprints."""
     first_of_family = {case.family: case for case, _ in reversed(cases)}
     with_two_forms = {case.family for case, kernels in cases if any(len(set(x)) > 1 for x in kernels.values())}
-    with ThreadPoolExecutor(max(1, os.cpu_count() // 4)) as pool:
+    with ThreadPoolExecutor(max(1, os.cpu_count() // 2)) as pool:
         runs = [pool.submit(sanitize, tool, x) for tool in ("racecheck", "memcheck") for x in first_of_family.values()]
         failed = run_tests(sorted(first_of_family), sorted(with_two_forms), exit_first)
         pool.shutdown(cancel_futures=exit_first and bool(failed))
