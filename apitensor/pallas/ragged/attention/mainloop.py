@@ -43,7 +43,7 @@ class _Scratch(NamedTuple):
     resident: Any  # tiles, by warpgroup, head and matrix
     resident_is_full: Any  # a barrier for each warpgroup
     pipeline: PipelineScratch
-    has_failed: Any  # for each warpgroup
+    row_totals: Any  # the sum of each row's results, which shows what is not finite
     all_are_here: Any  # a barrier for the whole block
 
 
@@ -204,7 +204,7 @@ def run_mainloop(
         tiles.allocate_tiles(warpgroups * per_block * len(resident), WARPGROUP_ROWS, width, dtype),
         tiles.allocate_copy_barriers(warpgroups, per_block * len(resident), width),
         PipelineScratch.of(tiling.stages, tiling.streamed_rows, width, dtype, warpgroups),
-        plgpu.SMEM((warpgroups,), jnp.int32) if warpgroups > 1 else None,
+        plgpu.SMEM((warpgroups, WARPGROUP_ROWS), jnp.float32),
         plgpu.Barrier(num_arrivals=warpgroups) if warpgroups > 1 else None,
     )
 
@@ -265,7 +265,7 @@ def run_mainloop(
 
             total = tiles.full((WARPGROUP_ROWS,), 0)
             total = run_head(0, total) if per_block == 1 else lax.fori_loop(0, per_block, run_head, total)
-            has_failed = _in_any_warpgroup(block, warpgroup, ~_is_finite(total.sum()))
+            has_failed = _any_is_not_finite(block, warpgroup, total)
             tiles.wait_for_stores()
             return has_failed
 
@@ -281,7 +281,7 @@ def run_mainloop(
         warpgroups=warpgroups,
         approx_math=True,
         lowering_semantics=plgpu.LoweringSemantics.Lane,
-        reduction_scratch_bytes=128 * warpgroups,
+        reduction_scratch_bytes=0,
     )
 
 
@@ -303,11 +303,12 @@ def _describe_block(
     return _Block(tiling, scratch, row, *ranges, unmasked, start, steps_to(end), own_steps, column_mask)
 
 
-def _in_any_warpgroup(block: _Block, warpgroup: Index, flag: jax.Array) -> jax.Array:
-    if block.tiling.warpgroups == 1:
-        return flag
-    block.scratch.has_failed[warpgroup] = flag.astype(jnp.int32)
+def _any_is_not_finite(block: _Block, warpgroup: Index, per_row: jax.Array) -> jax.Array:
+    """In the whole block. Every warp reads all values, since Pallas's own sum across warps races between warpgroups."""
+    totals = block.scratch.row_totals
+    totals[warpgroup] = per_row
     block.synchronize()
-    found: Any = sum(block.scratch.has_failed[other] for other in range(block.tiling.warpgroups)) > 0
-    pl.when(found)(block.synchronize)  # before the second run overwrites the flags
+    loaded = (plgpu.load(totals.at[i], layout=tiles.COLUMN_LAYOUT, optimized=False) for i in range(totals.shape[0]))
+    found = ~_is_finite(functools.reduce(jnp.add, loaded).sum())
+    pl.when(found)(block.synchronize)  # before the second run overwrites them
     return found
