@@ -8,7 +8,7 @@ import numpy as np
 
 from apitensor._array.array import Array, wrap_result, wrap_view
 from apitensor._array.indexing.access import export, read_now
-from apitensor._array.indexing.views import View
+from apitensor._array.indexing.views import View, read_only
 
 ArrayLike: TypeAlias = Array | jax.Array | np.ndarray
 
@@ -29,6 +29,13 @@ def wrap_like(result: Any, *arguments: Any) -> Any:
         if isinstance(argument, Array):
             return wrap_result(result)
     return result
+
+
+def read_only_like(value: Any, model: Any, reason: str, remedy: str) -> Any:
+    """`wrap_like` for an array that a container holds, and that a write could not reach."""
+    if isinstance(model, Array) and isinstance(value := unwrap(value), jax.Array):
+        return wrap_view(read_only(View(wrap_result(value)), reason, remedy))
+    return wrap_like(value, model)
 
 
 def updated_in_place(get: Callable[[Any], Any]) -> Any:

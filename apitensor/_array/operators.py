@@ -137,7 +137,7 @@ class Operators:
         return namespace.squeeze(self, ones if axis is None else axis)
 
     def view(self, dtype: DTypeLike | None = None) -> Self:
-        """A view of the bits as `dtype`. From or to a complex, boolean or other size of dtype, a read-only copy."""
+        """A view of the bits as `dtype`. From or to a complex, boolean or other size of dtype, it is read-only."""
         return namespace._reinterpret(self, dtype)
 
     def __contains__(self, value: object, /) -> bool:

@@ -5,6 +5,7 @@ leaves an owned one, which nothing outside has seen, so the next write reuses it
 only under its array's lock, and an export makes it shared. A view has no buffer: all of this concerns its base.
 """
 
+import itertools
 import math
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -23,6 +24,7 @@ from apitensor._array.staging import OUTSIDE, present_trace
 SMALLEST_OWNED = 1 << 14
 
 _making_state = threading.Lock()
+_unique_versions = itertools.count(-1, -1)
 
 
 class WriteState:
@@ -36,6 +38,30 @@ class WriteState:
         self.shape, self.dtype = value.shape, value.dtype
         self.version = 0
         self.used: int | None = None  # of a result in a size bucket: how many elements come before the spare ones
+
+
+class DerivedState(WriteState):
+    """The state of a read-only base that is computed from `source`, and computed again after each write to that."""
+
+    __slots__ = ("_compute", "_known", "source")
+
+    def __init__(self, source: "Handle", compute: Callable[[], jax.Array]) -> None:
+        self.source, self._compute = source, compute
+        self._known: tuple[int | None, Any] = None, None
+        self.lock, self.used = _state_of(source).lock, None
+        self.shape, self.dtype = self.value.shape, self.value.dtype
+
+    @property
+    def version(self) -> int:  # type: ignore[override]
+        # The owner of lent memory may have written to it at any time.
+        return next(_unique_versions) if is_lent(peek_buffer(self.source)) else version_of(self.source)
+
+    @property
+    def value(self) -> Any:  # type: ignore[override]
+        with self.lock:
+            if (version := self.version) != self._known[0]:
+                self._known = version, self._compute()
+            return self._known[1]
 
 
 class Handle:
@@ -113,6 +139,11 @@ def mark_padded(base: Handle, used: int) -> None:
     _state_of(base).used = used
 
 
+def derive(base: Handle, source: Handle, compute: Callable[[], jax.Array]) -> None:
+    """Have a new `base` hold ``compute()``, which reads `source`, as of the last write to that."""
+    base._state, base._value = DerivedState(base_of(source), compute), None
+
+
 def size_in_use(base: Handle) -> int | None:
     """What `mark_padded` noted, if anything."""
     return None if base._state is None else base._state.used
@@ -124,7 +155,7 @@ def share(base: Handle) -> Any:
     if value is None and (state := base._state) is not None:
         with state.lock:
             value = state.value
-            if not is_lent(value):
+            if not is_lent(value) and type(state) is WriteState:
                 base._value = value
     return value
 

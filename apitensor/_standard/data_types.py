@@ -10,15 +10,15 @@ import numpy as np
 from apitensor._array import dtypes
 from apitensor._array.arguments.checks import check_choice
 from apitensor._array.arguments.intake import is_on, peek, peek_array
-from apitensor._array.array import Array, never_scalar, wrap_view
+from apitensor._array.array import Array, never_scalar, wrap, wrap_view
 from apitensor._array.boundary import ArrayLike, unwrap, wrap_like
 from apitensor._array.devices import Device, check_device
 from apitensor._array.dtypes import COMPLEX, INTEGER, KINDS, REAL, WIDE, DType, DTypeLike, as_dtype, rank_of
 from apitensor._array.eager.dispatch import Operand, apply
 from apitensor._array.execution import put
-from apitensor._array.indexing.access import view_of
+from apitensor._array.indexing.access import computed_where_made, view_of
 from apitensor._array.indexing.views import View, part_of, read_only
-from apitensor._array.ownership import is_scalar
+from apitensor._array.ownership import derive, is_scalar
 
 
 @dataclass(frozen=True)
@@ -99,10 +99,11 @@ def reinterpret(x: Array, dtype: DTypeLike | None) -> Array:
         dtype = x.dtype if dtype is None else as_dtype("view", dtype)
     if dtype == x.dtype:
         return x[...]
-    view = view_of(x[...])
+    view = view_of(source := x[...])
     if dtype.itemsize == x.dtype.itemsize and {rank_of(dtype), rank_of(view.base.dtype)} <= {INTEGER, REAL}:
         return wrap_view(part_of(view, None if dtype == view.base.dtype else dtype.name))
-    return wrap_view(read_only(View(apply(_view, x, dtype=dtype)), "it is a copy of another array's bits"))
+    derive(bits := wrap(None), source, lambda: computed_where_made(_view, source, {"dtype": dtype}))
+    return wrap_view(read_only(View(bits), "it is another array's bits in another dtype", "write into that array"))
 
 
 def _dtype_of(function: str, argument: str, source: Any) -> DType:

@@ -10,7 +10,7 @@ import numpy as np
 from jax.tree_util import GetAttrKey
 
 from apitensor._array.arguments.intake import as_jax
-from apitensor._array.boundary import ArrayLike, unwrap, updated_in_place, wrap_like
+from apitensor._array.boundary import ArrayLike, read_only_like, unwrap, updated_in_place, wrap_like
 from apitensor._array.dtypes import SCALAR_RANKS, as_dtype
 from apitensor._array.execution import keeping_width
 from apitensor._stored_form import STORED_FORMS, StoredForm
@@ -121,8 +121,8 @@ class Ragged:
 
     @property
     def offsets(self) -> Any:
-        """Where each sequence starts, and where the last one ends, as int32."""
-        return wrap_like(self._offsets, self._values)
+        """Where each sequence starts, and where the last one ends, as int32. They are read-only."""
+        return read_only_like(self._offsets, self._values, "it is the offsets of a Ragged", "make a new Ragged")
 
     @property
     def lengths(self) -> Any:

@@ -163,6 +163,12 @@ def _read_where_made(view: View, trace: Any) -> jax.Array:
         return read_now(view)
 
 
+def computed_where_made(formula: Formula, x: Handle, options: dict[str, Any]) -> jax.Array:
+    """`compute` in the transformation that made `x`, so that the result may be kept for as long as `x` is."""
+    with set_current_trace(x._trace() or find_top_trace(())):
+        return compute(formula, [x], options)
+
+
 def export(x: Any) -> Any:
     """The elements of an `Array`, for someone who may keep them: no write reaches them. Anything else as it is."""
     if not isinstance(x, Handle):
