@@ -1,14 +1,24 @@
 """The Array API standard on JAX, writes included."""
 
+import sys as _sys
 import typing as _typing
 
 from apitensor import fft, linalg
 from apitensor._array.array import Array
 from apitensor._array.autodiff import grad, value_and_grad
 from apitensor._array.missing_names import missing_from_namespace as _missing
+from apitensor._array.operators import register as _register
 from apitensor._interop import flax as _flax  # noqa: F401 (it registers `Array`)
+from apitensor._numpy.creation import array, diag
+from apitensor._numpy.indexing import ravel_multi_index, unravel_index
+from apitensor._numpy.logic import allclose, array_equal, isclose
+from apitensor._numpy.manipulation import concatenate, ravel, transpose
+from apitensor._numpy.mathematics import cumprod, cumsum, nan_to_num
+from apitensor._numpy.padding import pad
+from apitensor._numpy.products import dot, einsum, outer
+from apitensor._numpy.statistics import bincount, median
 from apitensor._primitive.implementation import implementation
-from apitensor._printing.printing import array_repr as _array_repr  # noqa: F401 (`Array` calls it)
+from apitensor._printing.printing import array_repr as _array_repr
 from apitensor._printing.printing import format_array, printoptions
 from apitensor._saving.saving import load, save
 from apitensor._standard.constants import (
@@ -51,7 +61,7 @@ from apitensor._standard.creation import (
     zeros_like,
 )
 from apitensor._standard.data_types import astype, can_cast, finfo, iinfo, isdtype, result_type
-from apitensor._standard.data_types import reinterpret as _reinterpret  # noqa: F401 (`Array` calls it)
+from apitensor._standard.data_types import reinterpret as _reinterpret
 from apitensor._standard.dlpack import from_dlpack
 from apitensor._standard.elementwise import (
     abs,
@@ -122,7 +132,7 @@ from apitensor._standard.elementwise import (
     tanh,
     trunc,
 )
-from apitensor._standard.in_place import in_place as _in_place  # noqa: F401 (`Array` calls it)
+from apitensor._standard.in_place import in_place as _in_place
 from apitensor._standard.indexing import take, take_along_axis
 from apitensor._standard.inspection import __array_namespace_info__
 from apitensor._standard.linear_algebra import matmul, matrix_transpose, tensordot, vecdot
@@ -142,20 +152,6 @@ from apitensor._standard.manipulation import (
     stack,
     tile,
     unstack,
-)
-from apitensor._standard.numpy_extras import allclose, array_equal, isclose, ravel_multi_index, unravel_index
-from apitensor._standard.numpy_routines import bincount, median, nan_to_num, pad
-from apitensor._standard.numpy_spellings import (
-    array,
-    concatenate,
-    cumprod,
-    cumsum,
-    diag,
-    dot,
-    einsum,
-    outer,
-    ravel,
-    transpose,
 )
 from apitensor._standard.searching import argmax, argmin, count_nonzero, nonzero, searchsorted, where
 from apitensor._standard.sets import isin, unique_all, unique_counts, unique_inverse, unique_values
@@ -359,3 +355,11 @@ __all__ = [
     "zeros",
     "zeros_like",
 ]
+
+_register(
+    **{_name: globals()[_name] for _name in __all__},
+    module=_sys.modules[__name__],
+    array_repr=_array_repr,
+    in_place=_in_place,
+    reinterpret=_reinterpret,
+)

@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-# PyTorch shares the card, so JAX must not claim most of it at the start.
+# PyTorch shares the GPU, so JAX must not claim most of it at the start.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
@@ -30,7 +30,7 @@ def main() -> int:
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures to FILE")
     parser.add_argument("--only", type=re.compile, default="", metavar="REGEX", help="only cases whose name matches")
     parser.add_argument(
-        "--portable", action="store_true", help="run the kernels in their form for other cards than Hopper"
+        "--portable", action="store_true", help="run the kernels in their form for other GPUs than Hopper"
     )
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.families if name not in known]:

@@ -8,7 +8,7 @@ from benchmarks import page
 def write(path, *contenders):
     shared = {"family": "match", "case": "search", "rate": 1.0, "share_of_ceiling": 0.25}
     rows = [shared | {"contender": name, "seconds": time * 1e-6, "right": right} for name, time, right in contenders]
-    path.write_text(json.dumps({"device": "card", "jax": "0", "rows": rows}))
+    path.write_text(json.dumps({"device": "GPU", "jax": "0", "rows": rows}))
     return str(path)
 
 

@@ -141,7 +141,7 @@ class Array(Handle, Operators):
         return np.asarray(self).tobytes()
 
     def __repr__(self) -> str:
-        return namespace._array_repr(self)
+        return namespace.array_repr(self)
 
     def __format__(self, format_spec: str) -> str:
         if format_spec or (isinstance(peek_buffer(self), jax.Array) and self.ndim == 0 and not is_tracer(self)):
@@ -151,7 +151,7 @@ class Array(Handle, Operators):
     def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
         """The `apitensor` module, which serves every revision of the standard up to its own."""
         check_choice("__array_namespace__", "api_version", api_version, (None, *API_VERSIONS))
-        return namespace
+        return namespace.module
 
     def __jax_array__(self) -> jax.Array:
         return export(self)

@@ -56,7 +56,7 @@ _ON_ARRAY = {
 
 
 def _remedy(name: str) -> str | None:
-    if name in namespace.__all__:
+    if name in namespace.module.__all__:
         return f"xp.{name}(x)" if inspect.isfunction(getattr(namespace, name)) else None
     if name in namespace.linalg.__all__:
         return f"xp.linalg.{name}"

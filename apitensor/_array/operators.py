@@ -1,6 +1,6 @@
 """The operators and methods of `Array`. Each one is the namespace's function of the same meaning."""
 
-import sys
+import types
 from collections.abc import Callable
 from typing import Any, Literal, Self
 
@@ -10,9 +10,12 @@ import numpy as np
 from apitensor._array.arguments.checks import Axes
 from apitensor._array.dtypes import DTypeLike, rank_of
 
-# The namespace is built on `Array`, so it cannot be imported here. Python has registered it by now, and it is complete
-# before any array exists.
-namespace: Any = sys.modules["apitensor"]
+# The functions that the methods call. They are built on `Array`, so the package registers them once it has them all.
+namespace = types.SimpleNamespace()
+
+
+def register(**functions: Any) -> None:
+    vars(namespace).update(functions)
 
 
 def _forward(name: str) -> Callable[[Any, Any], Any]:
@@ -35,7 +38,7 @@ def _reflected(name: str) -> Callable[[Any, Any], Any]:
 
 def _in_place(name: str) -> Callable[[Any, Any], Any]:
     def method(self: Any, other: Any, /) -> Any:
-        return namespace._in_place(name, self, other) if isinstance(other, _OPERANDS) else NotImplemented
+        return namespace.in_place(name, self, other) if isinstance(other, _OPERANDS) else NotImplemented
 
     method.__doc__ = f"Store ``{name}(self, other)`` here, in the same shape and dtype. A scalar gives a new array."
     return method
@@ -138,7 +141,7 @@ class Operators:
 
     def view(self, dtype: DTypeLike | None = None) -> Self:
         """A view of the bits as `dtype`. From or to a complex, boolean or other size of dtype, it is read-only."""
-        return namespace._reinterpret(self, dtype)
+        return namespace.reinterpret(self, dtype)
 
     def __contains__(self, value: object, /) -> bool:
         try:

@@ -1,7 +1,7 @@
 """The operands of late interaction, as the primitives, the kernels and the XLA path all take them."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -57,3 +57,11 @@ class Search:
 
     def replace(self, **changes: Any) -> "Search":
         return dataclasses.replace(self, **changes)
+
+
+class Mentions(NamedTuple):
+    """Where each document is named among the candidates."""
+
+    query_offsets: Any
+    places: Any  # in the flattened candidates, by document
+    offsets: Any  # of each document's places

@@ -7,7 +7,7 @@ import jax
 from jax.extend.core import Jaxpr, Primitive
 from jax.interpreters import ad, batching, mlir
 
-# It changes nothing, and stays among the equations of its call under every transformation.
+# An identity that marks a call as approximate. It stays among the equations of that call under every transformation.
 approximate_p = Primitive("apitensor_approximate")
 approximate_p.def_impl(lambda x: x)
 approximate_p.def_abstract_eval(lambda x: x)

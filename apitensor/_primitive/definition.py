@@ -232,7 +232,7 @@ def _is_zero(x: Any) -> bool:
 
 
 def _machine_obstacle(context: mlir.LoweringRuleContext, on_cuda: bool, implementation: str) -> str | None:
-    """Why no kernel can run where this program is going. A kernel's `unsupported` looks at the card."""
+    """Why no kernel can run where this program is going. A kernel's `unsupported` looks at the GPU."""
     if not on_cuda and implementation != "interpret":
         return "the kernels need an NVIDIA GPU"
     if not _compat.HAS_KERNELS:

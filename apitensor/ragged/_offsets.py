@@ -1,4 +1,4 @@
-"""Offsets and lengths: checked on the host when they are concrete, and turned into a verdict when they are traced."""
+"""Offsets and lengths: checked on the host when they are concrete, and turned into a status when they are traced."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple

@@ -120,7 +120,7 @@ def is_all_inside(plan: Plan, arrays: Sequence[jax.Array], starts: Sequence[jax.
 
 def apply(*operands: jax.Array, plan: Plan, function: ScalarFunction, dtype: DType, inside: bool = False) -> jax.Array:
     """The operation, in a form that JAX can differentiate. ``inside`` promises that no element is skipped."""
-    from apitensor.nn._fused import evaluate  # `nn` imports this package
+    from apitensor.nn._fused import evaluate  # Not at the top, since `nn` imports this package.
 
     with _wide_enough(plan, operands[: plan.arrays]):
         call = _Operands(plan, operands[: plan.arrays], operands[plan.arrays :], inside)

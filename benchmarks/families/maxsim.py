@@ -108,7 +108,7 @@ def _scorers(batch: _Batch, with_gradient: bool, peers: bool) -> Iterator[tuple[
         return
     longest, tokens = -(-int(batch.lengths.max()) // 8) * 8, batch.dense_queries.shape[1]
     padded = (batch.dense_queries, batch.documents.to_padded(longest), batch.documents.lengths)
-    if not with_gradient:  # Its gradient keeps several copies of all the products, which no card has room for.
+    if not with_gradient:  # Its gradient keeps several copies of all the products, which no GPU has room for.
         yield "XLA padded", "jit", _padded, padded
     if not (ON_GPU and torch_on_this_device()):
         return

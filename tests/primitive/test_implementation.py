@@ -49,14 +49,14 @@ def test_pallas_says_why_it_cannot_run():
 
 @pytest.mark.kernels
 @pytest.mark.parametrize(
-    ("dtype", "card", "reason"),
+    ("dtype", "capability", "reason"),
     [("float64", (9, 0), "not float64"), ("float32", (7, 5), "this GPU has 7.5")],
 )
-def test_auto_logs_why_it_chose_xla_where_pallas_raises(caplog, dtype, card, reason):
+def test_auto_logs_why_it_chose_xla_where_pallas_raises(caplog, dtype, capability, reason):
     from apitensor.pallas.gpu.devices import pretend
 
     x = jax.ShapeDtypeStruct(X.shape, dtype)
-    with pretend(card), jax.enable_x64(True), caplog.at_level(logging.DEBUG, "apitensor"):
+    with pretend(capability), jax.enable_x64(True), caplog.at_level(logging.DEBUG, "apitensor"):
         assert not kernels_in(lower_for_cuda(total, x))
         with xp.implementation("pallas"), pytest.raises(NotImplementedError, match=reason):
             lower_for_cuda(total, x)

@@ -29,7 +29,7 @@ def spell(positions: list[int], longest: int, beside: Any) -> Any:
 def _digit(device: Any, value: int) -> jax.Array:
     digit = _resident.get((device, value))
     if digit is None or digit.is_deleted():  # People do free memory by deleting all of `jax.live_arrays()`.
-        # Committed to the device, it would commit the result too.
+        # An operand that is committed to a device would commit the result to it too.
         with jax.ensure_compile_time_eval(), jax.default_device(device):
             digit = _resident[device, value] = jax.device_put(np.int32(value))
     return digit

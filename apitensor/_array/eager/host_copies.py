@@ -20,7 +20,7 @@ def copied_if_rare(view: View) -> jax.Array | None:
         return None
     if not is_on_one_device(value) or isinstance(sharding := value.sharding, jax.NamedSharding):
         return None
-    # The host has a CPU's array already. Any other must come over whole.
+    # A CPU's array is in host memory already. One on any other device must be transferred whole.
     moved = view.size if next(iter(sharding.device_set)).platform == "cpu" else view.base.size
     if not _history.is_rare(len(view.shape), (value.shape, view.shape), moved * view.dtype.itemsize):
         return None

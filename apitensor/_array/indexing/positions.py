@@ -11,7 +11,7 @@ from apitensor._array.dtypes import WIDE, DType, int32, int64
 
 # Larger index arrays and masks are examined on their device rather than fetched.
 _HOST_LIMIT = 1 << 16
-# So few that Python checks them sooner than NumPy finds their extremes.
+# Up to this many positions, a Python loop checks them faster than NumPy finds their extremes.
 _FEW_POSITIONS = 32
 
 

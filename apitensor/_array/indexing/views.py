@@ -56,7 +56,7 @@ class Frame:
         self.kind = (source, *[cut.axis for cut in self.cuts])  # all but the sizes
         self.may_leave = any(cut.origin != "checked" for cut in self.cuts)
         pairs = enumerate(zip(self.cuts, source, strict=True))
-        # Those with more than one possible start.
+        # The axes on which the layer could start at more than one position.
         self.open_axes = tuple(axis for axis, (cut, side) in pairs if cut.origin != "checked" or cut.extent != side)
         self.longest = max((source[axis] for axis in self.open_axes), default=0)
 

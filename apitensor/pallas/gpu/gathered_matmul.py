@@ -18,8 +18,9 @@ from jax import lax
 
 from apitensor._arithmetic import Index, ceil_div, div_rem, round_up
 from apitensor._descriptions.codes import WORD_BITS, code_at
+from apitensor.pallas.gpu.grid import Shape
 from apitensor.pallas.gpu.matmul import matmul
-from apitensor.pallas.gpu.ptx.assembly import THREADS, Shape, per_thread
+from apitensor.pallas.gpu.ptx.assembly import THREADS, per_thread
 from apitensor.pallas.gpu.ptx.barriers import commit_copies, sync_threads, wait_for_copies
 from apitensor.pallas.gpu.ptx.buffer import Buffer
 from apitensor.pallas.gpu.ptx.elementwise import convert

@@ -17,7 +17,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from apitensor._arithmetic import Index, all_of
-from apitensor.pallas.gpu.ptx.assembly import Shape
+from apitensor.pallas.gpu.grid import Shape
 from apitensor.pallas.gpu.ptx.buffer import Buffer, Part
 
 _DROPPING: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}

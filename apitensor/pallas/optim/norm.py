@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from apitensor.pallas.gpu.ptx.assembly import Shape
+from apitensor.pallas.gpu.grid import Shape
 from apitensor.pallas.gpu.ptx.buffer import Buffer
 from apitensor.pallas.gpu.ptx.elementwise import map_elements
 from apitensor.pallas.gpu.ptx.multi_tensor import TensorList, launch_multi_tensor

@@ -19,8 +19,7 @@ from jax import lax
 
 from apitensor._arithmetic import quotient
 from apitensor._formula.approximation import approximately
-from apitensor.pallas.gpu.grid import InPlace
-from apitensor.pallas.gpu.ptx.assembly import Shape
+from apitensor.pallas.gpu.grid import InPlace, Shape
 from apitensor.pallas.gpu.ptx.buffer import Buffer
 from apitensor.pallas.gpu.ptx.elementwise import map_elements
 from apitensor.pallas.gpu.ptx.multi_tensor import TensorList, launch_multi_tensor

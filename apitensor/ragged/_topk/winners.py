@@ -14,6 +14,7 @@ from jax import lax
 from apitensor._array.dtypes import working_dtype
 from apitensor._descriptions.codes import unpack
 from apitensor._descriptions.pairs import PairShape
+from apitensor._descriptions.search import Mentions
 from apitensor._primitive.definition import Shape
 from apitensor.ragged._match.xla import gather_rows
 from apitensor.ragged._offsets import grouped, missing_unless, pairs_hold, take_rows
@@ -104,7 +105,7 @@ def _why_no_y_gradient(weights: Shape, *others: Shape, all_against_all: bool, **
 
 def _y_gradient_kernel(*operands: Any, bits: None, all_against_all: bool, shape: PairShape, **params: Any) -> Any:
     from apitensor.pallas.ragged.maxsim.backward import document_gradient
-    from apitensor.pallas.ragged.topk.winners import Mentions, y_gradient
+    from apitensor.pallas.ragged.topk.winners import y_gradient
 
     weights, rows, winners, x_offsets, y_offsets, *naming = operands
     if all_against_all and not naming:

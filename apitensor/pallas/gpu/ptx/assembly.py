@@ -17,9 +17,9 @@ from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
 from apitensor import _compat
+from apitensor.pallas.gpu.grid import Shape
 
 THREADS = 128
-Shape = jax.ShapeDtypeStruct
 
 _CONSTRAINTS = {1: "b", 16: "h", 32: "r", 64: "l"}
 

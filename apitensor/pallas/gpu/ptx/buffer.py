@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from apitensor._arithmetic import Index, all_of
-from apitensor.pallas.gpu.ptx.assembly import Shape
+from apitensor.pallas.gpu.grid import Shape
 from apitensor.pallas.gpu.ptx.registers import VECTOR_BYTES
 
 # The range [low, high) of each vector's elements that is moved, or None for all. The bounds may lie outside the vector.

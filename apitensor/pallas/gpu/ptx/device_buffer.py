@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from apitensor._arithmetic import Index
-from apitensor.pallas.gpu.ptx.assembly import Shape, batched, braced, inline_ptx, per_thread
+from apitensor.pallas.gpu.grid import Shape
+from apitensor.pallas.gpu.ptx.assembly import batched, braced, inline_ptx, per_thread
 from apitensor.pallas.gpu.ptx.buffer import Buffer, Part
 from apitensor.pallas.gpu.ptx.elementwise import convert
 from apitensor.pallas.gpu.ptx.registers import VECTOR_BYTES, where

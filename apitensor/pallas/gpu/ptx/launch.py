@@ -10,10 +10,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from apitensor._arithmetic import Index, round_up
 from apitensor.pallas.gpu.devices import current_gpu, interpreting
-from apitensor.pallas.gpu.grid import Grid, over_members
+from apitensor.pallas.gpu.grid import Grid, Shape, over_members
 from apitensor.pallas.gpu.interpreter import InterpretedBuffer, interpret
 from apitensor.pallas.gpu.launch import as_arguments, call_mosaic
-from apitensor.pallas.gpu.ptx.assembly import Shape, addresses_of
+from apitensor.pallas.gpu.ptx.assembly import addresses_of
 from apitensor.pallas.gpu.ptx.buffer import Barriers, Buffer, Shared
 from apitensor.pallas.gpu.ptx.device_buffer import DeviceBuffer
 from apitensor.pallas.gpu.ptx.registers import VECTOR_BYTES

@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 
 from apitensor._arithmetic import div_rem
-from apitensor.pallas.gpu.ptx.assembly import Shape, braced, inline_ptx, per_thread
+from apitensor.pallas.gpu.grid import Shape
+from apitensor.pallas.gpu.ptx.assembly import braced, inline_ptx, per_thread
 from apitensor.pallas.gpu.ptx.registers import FRAGMENT_ROWS, MMA_N, VECTOR_BYTES, WARP, thread_index
 from apitensor.pallas.gpu.ptx.tiles import SWIZZLE_BYTES, Tile
 

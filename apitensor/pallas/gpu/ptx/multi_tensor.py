@@ -18,9 +18,9 @@ from jax import lax
 
 from apitensor._arithmetic import Index, ceil_div
 from apitensor.pallas.gpu.devices import interpreting
-from apitensor.pallas.gpu.grid import InPlace
+from apitensor.pallas.gpu.grid import InPlace, Shape
 from apitensor.pallas.gpu.interpreter import InterpretedBuffer
-from apitensor.pallas.gpu.ptx.assembly import Shape, inline_ptx
+from apitensor.pallas.gpu.ptx.assembly import inline_ptx
 from apitensor.pallas.gpu.ptx.buffer import Buffer
 from apitensor.pallas.gpu.ptx.launch import launch
 from apitensor.pallas.gpu.ptx.registers import VECTOR_BYTES

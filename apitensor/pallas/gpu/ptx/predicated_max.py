@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from apitensor.pallas.gpu.devices import interpreting
-from apitensor.pallas.gpu.ptx.assembly import Shape, batched, inline_ptx
+from apitensor.pallas.gpu.grid import Shape
+from apitensor.pallas.gpu.ptx.assembly import batched, inline_ptx
 from apitensor.pallas.gpu.ptx.registers import split
 
 # Strided arrays: [maxima] in float32, or [maxima, their int32 positions].

@@ -25,9 +25,9 @@ from jax import lax
 
 from apitensor._arithmetic import div_rem
 from apitensor.pallas.gpu.devices import interpreting
+from apitensor.pallas.gpu.grid import Shape
 from apitensor.pallas.gpu.ptx.assembly import (
     THREADS,
-    Shape,
     as_registers,
     batched,
     constants,

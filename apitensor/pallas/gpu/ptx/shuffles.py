@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from apitensor.pallas.gpu.devices import interpreting
-from apitensor.pallas.gpu.ptx.assembly import THREADS, Shape, inline_ptx
+from apitensor.pallas.gpu.grid import Shape
+from apitensor.pallas.gpu.ptx.assembly import THREADS, inline_ptx
 from apitensor.pallas.gpu.ptx.elementwise import convert
 from apitensor.pallas.gpu.ptx.registers import WARP
 

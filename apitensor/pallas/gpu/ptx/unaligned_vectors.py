@@ -11,7 +11,8 @@ import jax.numpy as jnp
 
 from apitensor._arithmetic import Index, all_of
 from apitensor.pallas.gpu.devices import interpreting
-from apitensor.pallas.gpu.ptx.assembly import Shape, inline_ptx
+from apitensor.pallas.gpu.grid import Shape
+from apitensor.pallas.gpu.ptx.assembly import inline_ptx
 from apitensor.pallas.gpu.ptx.buffer import Buffer, Part
 from apitensor.pallas.gpu.ptx.elementwise import convert
 from apitensor.pallas.gpu.ptx.registers import where

@@ -21,10 +21,10 @@ from jax.experimental import pallas as pl
 
 from apitensor._arithmetic import Index, ceil_div, div_rem
 from apitensor.pallas.gpu.epilogue import Epilogue
+from apitensor.pallas.gpu.grid import Shape
 from apitensor.pallas.gpu.mainloop import piece_width
 from apitensor.pallas.gpu.matmul import matmul
 from apitensor.pallas.gpu.pipeline import Pipeline
-from apitensor.pallas.gpu.ptx.assembly import Shape
 from apitensor.pallas.gpu.ptx.buffer import Buffer
 from apitensor.pallas.gpu.ptx.launch import first_that_fits, launch
 from apitensor.pallas.gpu.ptx.registers import full, row_iota, strided_grid, strided_iota, thread_index, where

@@ -22,8 +22,9 @@ from jax.experimental import pallas as pl
 
 from apitensor._arithmetic import ceil_div, div_rem, power_of_two_from
 from apitensor._descriptions.search import PADDING, Search
+from apitensor.pallas.gpu.grid import Shape
 from apitensor.pallas.gpu.mainloop import DEEPEST_PIECE_BYTES, Mainloop
-from apitensor.pallas.gpu.ptx.assembly import THREADS, Shape
+from apitensor.pallas.gpu.ptx.assembly import THREADS
 from apitensor.pallas.gpu.ptx.buffer import Buffer
 from apitensor.pallas.gpu.ptx.launch import first_that_fits, launch, resident_blocks
 from apitensor.pallas.gpu.ptx.predicated_max import RunningMax, update_max

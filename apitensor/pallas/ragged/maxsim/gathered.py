@@ -23,7 +23,8 @@ from jax.experimental import pallas as pl
 from apitensor._arithmetic import ceil_div, div_rem, power_of_two_from, quotient
 from apitensor._descriptions.search import Search
 from apitensor.pallas.gpu.gathered_matmul import GatheredMatmul
-from apitensor.pallas.gpu.ptx.assembly import THREADS, Shape
+from apitensor.pallas.gpu.grid import Shape
+from apitensor.pallas.gpu.ptx.assembly import THREADS
 from apitensor.pallas.gpu.ptx.barriers import sync_threads
 from apitensor.pallas.gpu.ptx.buffer import Buffer, Shared
 from apitensor.pallas.gpu.ptx.launch import first_that_fits, launch, resident_blocks

@@ -16,7 +16,8 @@ from jax import lax
 
 from apitensor._arithmetic import ceil_div, div_rem
 from apitensor._descriptions.ranking import LOWEST_KEY
-from apitensor.pallas.gpu.ptx.assembly import THREADS, Shape
+from apitensor.pallas.gpu.grid import Shape
+from apitensor.pallas.gpu.ptx.assembly import THREADS
 from apitensor.pallas.gpu.ptx.buffer import Buffer
 from apitensor.pallas.gpu.ptx.launch import launch
 from apitensor.pallas.gpu.ptx.registers import as_steps, broadcast, permute_registers, steps_and_threads, where

@@ -15,7 +15,8 @@ from jax import lax
 from apitensor._array.dtypes import HALF
 from apitensor._descriptions.segment_formula import SegmentFormula, Terms
 from apitensor._formula.approximation import approximately
-from apitensor.pallas.gpu.ptx.assembly import THREADS, Shape
+from apitensor.pallas.gpu.grid import Shape
+from apitensor.pallas.gpu.ptx.assembly import THREADS
 from apitensor.pallas.gpu.ptx.barriers import wait_for_own_copies
 from apitensor.pallas.gpu.ptx.buffer import Buffer, Shared
 from apitensor.pallas.gpu.ptx.elementwise import map_elements

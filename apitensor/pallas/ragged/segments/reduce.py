@@ -21,8 +21,7 @@ import jax.numpy as jnp
 
 from apitensor._array.dtypes import missing_value
 from apitensor._descriptions.segment_formula import SegmentFormula, Terms
-from apitensor.pallas.gpu.grid import InPlace
-from apitensor.pallas.gpu.ptx.assembly import Shape
+from apitensor.pallas.gpu.grid import InPlace, Shape
 from apitensor.pallas.gpu.ptx.buffer import Buffer
 from apitensor.pallas.gpu.ptx.elementwise import map_elements
 from apitensor.pallas.gpu.ptx.launch import launch

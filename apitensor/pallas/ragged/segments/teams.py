@@ -18,7 +18,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from apitensor._arithmetic import ceil_div, div_rem, power_of_two_from, quotient
-from apitensor.pallas.gpu.ptx.assembly import THREADS, Shape
+from apitensor.pallas.gpu.grid import Shape
+from apitensor.pallas.gpu.ptx.assembly import THREADS
 from apitensor.pallas.gpu.ptx.barriers import no_unroll
 from apitensor.pallas.gpu.ptx.buffer import Buffer
 from apitensor.pallas.gpu.ptx.launch import launch, resident_blocks

@@ -23,6 +23,7 @@ from jax import lax
 from apitensor._arithmetic import Index, ceil_div, div_rem, power_of_two_from, round_up
 from apitensor._descriptions.codes import WORD_BITS
 from apitensor._descriptions.pairs import PairShape
+from apitensor._descriptions.search import Mentions
 from apitensor.pallas.gpu.epilogue import Epilogue
 from apitensor.pallas.gpu.gathered_matmul import unpack_codes
 from apitensor.pallas.gpu.mainloop import piece_width
@@ -96,14 +97,6 @@ def row_gradient(
     sums = jax.ShapeDtypeStruct((splits, count, width * codes_per_word), dtype if splits == 1 else jnp.float32)
     sums = launch("winners_row_gradient", kernel, (weights, y, winners), sums, blocks=splits * tiles)
     return sums[0] if splits == 1 else sums.sum(0).astype(dtype)
-
-
-class Mentions(NamedTuple):
-    """Where each document is named among the candidates."""
-
-    query_offsets: Any
-    places: Any  # in the flattened candidates, by document
-    offsets: Any  # of each document's places
 
 
 class _Scratch(NamedTuple):

@@ -15,7 +15,8 @@ from jax.extend.core import Jaxpr, JaxprEqn
 from apitensor._array.dtypes import KINDS, bool_
 from apitensor._formula.scalar_function import Apply, ScalarFunction, equations, replay, types_in
 from apitensor.pallas.gpu.devices import interpreting
-from apitensor.pallas.gpu.ptx.assembly import Shape, inline_mlir
+from apitensor.pallas.gpu.grid import Shape
+from apitensor.pallas.gpu.ptx.assembly import inline_mlir
 from apitensor.pallas.gpu.ptx.elementwise import instructions
 from apitensor.pallas.gpu.ptx.elementwise.decompositions import DECOMPOSITIONS, decompose
 

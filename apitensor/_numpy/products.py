@@ -1,95 +1,25 @@
-"""NumPy's names for what the standard spells otherwise. Like NumPy's, they also take lists."""
+"""NumPy's products of vectors, matrices and tensors."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from apitensor._array.arguments.checks import as_count, as_int, check_choice
-from apitensor._array.arguments.intake import peek_array
 from apitensor._array.array import Array, wrap_view
-from apitensor._array.boundary import ArrayLike, unwrap
-from apitensor._array.devices import Device
-from apitensor._array.dtypes import DTypeLike, as_dtype, check_same_kind
-from apitensor._array.eager.dispatch import Operand, apply, apply_promoted
+from apitensor._array.boundary import ArrayLike
+from apitensor._array.eager.dispatch import Operand, apply_promoted
 from apitensor._array.indexing import views
-from apitensor._array.indexing.strides import is_contiguous
+from apitensor._numpy.lists import listed_as_array
 from apitensor._standard import linalg
-from apitensor._standard.conversion import asarray
-from apitensor._standard.data_types import astype
 from apitensor._standard.elementwise import multiply
 from apitensor._standard.linear_algebra import contract
-from apitensor._standard.manipulation import as_view, concat, permute_dims, permuted, reshape
-from apitensor._standard.statistics import cumulative_prod, cumulative_sum
+from apitensor._standard.manipulation import as_view, permuted, reshape
 
 _Subscripts = str | tuple[tuple[Any, ...], ...]
+
 _CACHED_SUBSCRIPTS = 256
-
-
-def listed_as_array(x: Any) -> Any:
-    """A nested sequence as an array, which is an `Array` only if it holds one; anything else as it is."""
-    if not isinstance(x, list | tuple | range):
-        return x
-    leaves = jax.tree.leaves(x, is_leaf=lambda node: isinstance(node, Array))
-    return asarray(x) if Array in map(type, leaves) else unwrap(asarray(x))
-
-
-def array(
-    object: Any,
-    dtype: DTypeLike | None = None,
-    *,
-    copy: bool | None = True,
-    ndmin: int = 0,
-    device: Device | None = None,
-) -> Array:
-    """`asarray` that copies by default, and adds leading axes until there are `ndmin`.
-
-    >>> array([1, 2], "int8", ndmin=2).tolist()
-    [[1, 2]]
-    """
-    ndmin, result = as_count("array", "ndmin", ndmin), asarray(object, dtype=dtype, device=device, copy=copy)
-    return result if result.ndim >= ndmin else result[(None,) * (ndmin - result.ndim)]
-
-
-def concatenate(
-    arrays: Sequence[ArrayLike] | ArrayLike, /, axis: int | None = 0, *, dtype: DTypeLike | None = None
-) -> ArrayLike:
-    """`concat`, after converting each array to `dtype` if there is one."""
-    parts = list(map(listed_as_array, arrays))
-    if dtype is not None:
-        dtype = as_dtype("concatenate", dtype)
-        for part in parts:
-            check_same_kind("concatenate", peek_array("concatenate", part).dtype, dtype)
-        parts = [astype(part, dtype, copy=False) for part in parts]
-    return concat(parts, axis=axis)
-
-
-def transpose(a: ArrayLike, axes: Sequence[int] | None = None) -> ArrayLike:
-    """A view of `a` with its axes in the order `axes`, by default reversed."""
-    a = listed_as_array(a)
-    return permute_dims(a, tuple(range(peek_array("transpose", a).ndim)[::-1]) if axes is None else axes)  # type: ignore[arg-type]
-
-
-def ravel(a: ArrayLike, order: Literal["C", "F"] = "C") -> ArrayLike:
-    """The elements along one axis, row by row or for ``"F"`` column by column: a view if they lie so with no gaps."""
-    check_choice("ravel", "order", order, ("C", "F"))
-    a = transpose(a) if order == "F" else listed_as_array(a)
-    return reshape(a, (-1,), copy=None if is_contiguous(as_view("ravel", a)) else True)
-
-
-def cumsum(a: ArrayLike, axis: int | None = None, dtype: DTypeLike | None = None) -> ArrayLike:
-    """`cumulative_sum`, of the flattened array if there is no `axis`."""
-    a = listed_as_array(a)
-    return cumulative_sum(reshape(a, (-1,)) if axis is None else a, axis=axis, dtype=dtype)
-
-
-def cumprod(a: ArrayLike, axis: int | None = None, dtype: DTypeLike | None = None) -> ArrayLike:
-    """`cumulative_prod`, of the flattened array if there is no `axis`."""
-    a = listed_as_array(a)
-    return cumulative_prod(reshape(a, (-1,)) if axis is None else a, axis=axis, dtype=dtype)
 
 
 def dot(a: Operand, b: Operand) -> ArrayLike:
@@ -106,20 +36,6 @@ def dot(a: Operand, b: Operand) -> ArrayLike:
 def outer(a: ArrayLike, b: ArrayLike) -> ArrayLike:
     """The matrix of every ``a[i] * b[j]``, with both flattened."""
     return linalg.outer(reshape(listed_as_array(a), (-1,)), reshape(listed_as_array(b), (-1,)))
-
-
-def _diag(v: jax.Array, *, k: int) -> jax.Array:
-    size = v.size + abs(k)
-    return jnp.where(jnp.eye(size, k=k, dtype=bool), jnp.pad(v, (max(k, 0), max(-k, 0))), jnp.zeros((), v.dtype))
-
-
-def diag(v: ArrayLike, k: int = 0) -> ArrayLike:
-    """A read-only view of diagonal `k` of a matrix, or a matrix with a vector on that diagonal."""
-    v, k = listed_as_array(v), as_int("diag", "k", k)
-    shape = peek_array("diag", v).shape
-    if len(shape) not in (1, 2):
-        raise ValueError(f"diag: v has shape {shape}; it must have 1 or 2 axes")
-    return apply(_diag, v, k=k) if len(shape) == 1 else linalg.diagonal(v, offset=k)
 
 
 def _einsum_arguments(subscripts: _Subscripts, *arrays: Any) -> list[Any]:

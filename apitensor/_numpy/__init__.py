@@ -1,0 +1,1 @@
+"""What NumPy has beyond the standard, by the chapters of its reference."""
