@@ -1,4 +1,7 @@
-"""Whether moments of 8 bits train as those of 32 do. Every model learns from Python's standard library."""
+"""Whether moments of 8 bits train as those of 32 do, and stochastic rounding as a residual does.
+
+Every model learns from Python's standard library.
+"""
 
 import argparse
 import collections
@@ -20,6 +23,11 @@ from apitensor.demo.corpus import words_of
 from benchmarks.models import optim_transformer as transformer
 
 SEEDS, BITS = (0, 1, 2), (32, 8)
+# The dtype of the transformer's parameters, and the optimiser's options.
+VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
+    **{f"{bits} bits": ("float32", {"moment_bits": bits}) for bits in BITS},
+    **{f"8 bits, bfloat16, {x}": ("bfloat16", {"moment_bits": 8, "rounding": x}) for x in ("residual", "stochastic")},
+}
 _LAYERS, _STEPS, _WARM_UP, _RATE, _HELD_OUT_BATCHES = 2, 2000, 100, 1e-3, 32
 
 
@@ -37,11 +45,11 @@ def _passages() -> np.ndarray:
     return np.random.default_rng(0).permutation(tokens.reshape(-1, length))
 
 
-def _trainer(bits: int) -> Callable[..., tuple[jax.Array, jax.Array]]:
+def _trainer(options: dict[str, Any]) -> Callable[..., tuple[jax.Array, jax.Array]]:
     def rate(count: jax.Array) -> jax.Array:
         return _RATE * jnp.minimum((count + 1) / _WARM_UP, 1 - count / _STEPS)
 
-    opt = optim.adamw(rate, weight_decay=0.1, clip_norm=1.0, moment_bits=bits)
+    opt = optim.adamw(rate, weight_decay=0.1, clip_norm=1.0, **options)
     loss = functools.partial(transformer.loss, dtype="bfloat16")
 
     def step(carry: Any, batch: jax.Array) -> tuple[Any, jax.Array]:
@@ -59,13 +67,14 @@ def _trainer(bits: int) -> Callable[..., tuple[jax.Array, jax.Array]]:
 def _train_transformers() -> None:
     held_out, passages = np.split(_passages(), [_HELD_OUT_BATCHES * transformer.BATCH])
     held_out = held_out.reshape(_HELD_OUT_BATCHES, transformer.BATCH, -1)
-    for bits in BITS:
-        train = _trainer(bits)
+    for name, (dtype, options) in VARIANTS.items():
+        train = _trainer(options)
         for seed in SEEDS:
             batches = np.random.default_rng(seed).choice(passages, (_STEPS, transformer.BATCH))
-            losses = train(transformer.parameters(_LAYERS, seed), batches, held_out)
+            params = jax.tree.map(functools.partial(jnp.asarray, dtype=dtype), transformer.parameters(_LAYERS, seed))
+            losses = train(params, batches, held_out)
             print(
-                f"{bits} bits, seed {seed}: loss {losses[0]:.4f} in the last tenth, {losses[1]:.4f} held out",
+                f"{name}, seed {seed}: loss {losses[0]:.4f} in the last tenth, {losses[1]:.4f} held out",
                 flush=True,
             )
 

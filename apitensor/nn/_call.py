@@ -1,6 +1,7 @@
 """From the arguments of a public function to the fused primitive, or to `slices` where windows are involved."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -8,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from apitensor._array.arguments.intake import take_arguments
+from apitensor._array.arguments.intake import is_tracer, take_arguments
 from apitensor._array.array import Array, is_window
 from apitensor._array.boundary import ArrayLike, unwrap, wrap_like
 from apitensor._array.dtypes import INTEGER, REAL, SCALAR_RANKS, DType, common_dtype, rank_of, working_dtype
@@ -47,6 +48,35 @@ def checked_bias(function: str, bias: Any, x: Any, lengths: Sequence[int] | None
         allowed = " or ".join(map(str, shapes))
         raise ValueError(f"{function}: bias has shape {bias.shape}; for input of shape {x.shape} it must be {allowed}")
     return bias
+
+
+def checked_rows(function: str, argument: str, x: Any) -> Any:
+    if not (x := checked(function, argument, x)).shape:
+        raise ValueError(f"{function}: {argument} has shape (); it must have a last axis to work along")
+    return x
+
+
+def checked_vector(function: str, argument: str, vector: Any, length: int, source: str) -> Any:
+    """``source`` names the axis that it must be as long as."""
+    if (vector := checked(function, argument, vector)).shape != (length,):
+        raise ValueError(
+            f"{function}: {argument} has shape {vector.shape}; it must be {(length,)}, as long as {source}"
+        )
+    return vector
+
+
+def checked_number(function: str, argument: str, number: Any, dtype: DType, most: float = math.inf) -> Any:
+    """A finite scalar from 0 to ``most``, as an operand of ``dtype``. One that is traced is not checked."""
+    if type(number) not in (int, float):
+        number = checked(function, argument, number, integers=True)
+        if number.shape:
+            raise ValueError(f"{function}: {argument} has shape {number.shape}; it must be a scalar")
+        if is_tracer(number := without_windows([number])[0]):
+            return number
+    if not 0 <= (number := float(number)) <= min(most, float(np.finfo(dtype).max)):
+        allowed = f"finite in {dtype}, and at least 0" if most == math.inf else f"from 0 to {most}"
+        raise ValueError(f"{function}: {argument} is {number}; it must be {allowed}")
+    return np.asarray(number, dtype)
 
 
 @functools.cache

@@ -7,11 +7,9 @@ from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
 
 from apitensor._array.dtypes import working_dtype
-from apitensor.optim import _narrow
+from apitensor.optim import _narrow, _rounding
 from apitensor.optim._rules import Rule, Values
 from apitensor.optim._state import RESIDUAL, scales_name, tree_names
 
@@ -28,18 +26,6 @@ def clipping(norm: jax.Array, limit: jax.Array) -> dict[str, jax.Array]:
     huge = ~within & (norm > _HUGE)
     factor = jnp.where(within, 1, limit) / jnp.where(within, 1, _shrunk(norm, huge))
     return {"huge": huge.astype(norm.dtype), "clip_factor": factor}
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _rounded(x: jax.Array, dtype: jnp.dtype) -> jax.Array:
-    """The float32 number that ``x`` becomes in a 16-bit ``dtype``."""
-    # XLA may drop a conversion there and back, but not with an operation on the bits in between.
-    bits = lax.bitcast_convert_type(x.astype(dtype), np.int16)
-    bits = lax.select(x == x, bits, jnp.full_like(bits, 0x7FFF))
-    return lax.bitcast_convert_type(bits, dtype).astype(x.dtype)
-
-
-_rounded.defjvp(lambda dtype, operands, tangents: (_rounded(operands[0], dtype), tangents[0]))
 
 
 class Elements(Protocol):
@@ -65,12 +51,13 @@ class UpdateFormula:
     maximize: bool
     as_update: bool
     is_narrow: bool  # The moments have 8 bits.
+    is_stochastic: bool  # It rounds to 16 bits with noise, and keeps no residual.
 
     @property
     def kept(self) -> tuple[str, ...]:
         """The names of what the state holds for a leaf."""
-        is_half = working_dtype(self.dtype) != self.dtype
-        return tree_names(self.rule.moments, with_residual=is_half, with_scales=self.is_narrow)
+        has_residual = working_dtype(self.dtype) != self.dtype and not self.is_stochastic
+        return tree_names(self.rule.moments, with_residual=has_residual, with_scales=self.is_narrow)
 
     def __call__(
         self,
@@ -80,14 +67,15 @@ class UpdateFormula:
         gradient: jax.Array,
         parameter: jax.Array | None,
         kept: Sequence[jax.Array],
+        counter: jax.Array | None,
     ) -> list[jax.Array]:
-        """The result, and then what is `kept`."""
+        """The result, and then what is `kept`. Stochastic rounding takes its noise from ``counter``."""
         c, old = dict(zip(self.scalars, scalars, strict=True)), dict(zip(self.kept, kept, strict=True))
         if isinstance(decayed, bool):
             c = {name: x for name, x in c.items() if decayed or name != "weight_decay"}
         else:
             c["decayed"] = decayed
-        result, new = elements.each(self._advance, c, gradient, parameter, old)
+        result, new = elements.each(self._advance, c, gradient, parameter, old, counter)
         for name in self.rule.moments if self.is_narrow else ():
             largest = elements.largest(elements.each(_narrow.magnitude, new[name]))
             narrowed = functools.partial(_narrowed, name)
@@ -98,7 +86,7 @@ class UpdateFormula:
         return [result, *(new[name] for name in self.kept)]
 
     def _advance(
-        self, c: Values, gradient: jax.Array, parameter: jax.Array | None, kept: Values
+        self, c: Values, gradient: jax.Array, parameter: jax.Array | None, kept: Values, counter: jax.Array | None
     ) -> tuple[jax.Array, dict[str, jax.Array]]:
         working = working_dtype(self.dtype)
         g = gradient.astype(working)
@@ -115,26 +103,22 @@ class UpdateFormula:
         if parameter is not None:
             p = exact = parameter.astype(working)
             if RESIDUAL in kept:
-                # One that would move the parameter by itself was left by another, since the caller has set this one.
-                residual = jnp.where(_rounded(p + kept[RESIDUAL], self.dtype) == p, kept[RESIDUAL], 0)
+                residual = _rounding.own_residual(p, kept[RESIDUAL], self.dtype)
                 exact = p + residual
             if "weight_decay" in c:
                 shrunk = result - c["learning_rate"] * c["weight_decay"] * exact
                 result = jnp.where(c["decayed"], shrunk, result) if "decayed" in c else shrunk
             if RESIDUAL in kept:
-                result, new[RESIDUAL] = self._in_16_bits(p, result + residual)
+                result, new[RESIDUAL] = _rounding.with_residual(
+                    p, result + residual, self.dtype, as_update=self.as_update
+                )
+            elif counter is not None:
+                target = _rounding.stochastically_rounded(p + result, counter, self.dtype)
+                result = _rounding.update_towards(p, target, result, self.dtype) if self.as_update else target
             elif not self.as_update:
                 result = p + result
             unchanged = unchanged if self.as_update else p
         return _unless_skipped(c.get("finite"), result, unchanged).astype(self.dtype), new
-
-    def _in_16_bits(self, p: jax.Array, change: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The result, and the part of ``change`` that it fails to make."""
-        result = landed = _rounded(p + change, self.dtype)
-        if self.as_update:
-            result = _rounded(jnp.where(jnp.abs(p) < np.inf, landed - p, change), self.dtype)
-            landed = _rounded(p + result, self.dtype)
-        return result, jnp.where(jnp.abs(landed) < np.inf, change - (landed - p), 0)
 
 
 def _narrowed(

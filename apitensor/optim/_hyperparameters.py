@@ -85,6 +85,18 @@ def as_moment_bits(function: str, value: Any, rule: Rule, chosen_dtypes: Sequenc
     return int(bits)
 
 
+def as_seed(function: str, value: Any) -> Any:
+    """A uint32, or a traced integer, which cannot be checked."""
+    number = as_scalar(function, "seed", value)
+    if not jnp.issubdtype(getattr(value, "dtype", type(value)), jnp.integer):
+        raise TypeError(f"{function}: seed is {value!r}; it must be an integer")
+    if isinstance(number, Tracer):
+        return number
+    if not 0 <= int(number) < 2**32:
+        raise ValueError(f"{function}: seed is {value}; it must be from 0 to 2**32 - 1")
+    return np.uint32(int(number))
+
+
 def as_mesh_axes(function: str, value: Any) -> tuple[Hashable, ...] | None:
     if value is None:
         return None

@@ -27,6 +27,7 @@ class Moments:
     dtypes: Mapping[str, jnp.dtype]  # of those that were given one
     initial_values: Mapping[str, Any]  # of those that do not start at 0
     bits: int | None  # None where it is traced
+    keeps_residual: bool  # for a parameter of 16 bits
 
     def possible_fields(self) -> list[tuple[str, ...]]:
         """The trees of a state."""
@@ -41,7 +42,7 @@ class Moments:
         types = {
             name: Kind(shape, _narrow.BYTE if is_narrow else self.dtypes.get(name, working)) for name in self.names
         }
-        if working != parameter.dtype:
+        if working != parameter.dtype and self.keeps_residual:
             types[RESIDUAL] = Kind(shape, working)
         if is_narrow:
             types |= dict.fromkeys(map(scales_name, self.names), Kind(_narrow.scales_shape(shape), _narrow.BYTE))

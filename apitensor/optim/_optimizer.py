@@ -37,6 +37,7 @@ class Optimizer:
     _skip_nonfinite: bool
     _maximize: bool
     _norm_axes: tuple[Hashable, ...] | None
+    _seed: Any  # None unless it rounds stochastically
     _masks: dict[Hashable, tuple[Decayed, ...]] = dataclasses.field(default_factory=dict)  # by structure and shapes
     _filled_fields: set[str] = dataclasses.field(default_factory=set)  # of the states that `init` has made
 
@@ -120,6 +121,8 @@ class Optimizer:
             raise ValueError(
                 f"{function}: params is None; {'weight decay' if as_update else 'it'} needs the parameters"
             )
+        if params is None and trained and self._seed is not None:
+            raise ValueError(f"{function}: params is None; stochastic rounding needs the parameters")
         leaves, counters = list(trained.values()), (unwrap(state.count), unwrap(state.skipped))
         given = {**self._numbers, **{name: x for name, x in rates.items() if x is not None}}
         numbers = {name: _at_step(function, name, x, counters[0]) for name, x in given.items()}
@@ -135,7 +138,7 @@ class Optimizer:
             # Writing over an argument that cannot have been donated would only make XLA copy it first.
             in_place=is_traced((arrays, counters)),
         )
-        step = functools.partial(optimizer_step, options, numbers, counters, leaves)
+        step = functools.partial(optimizer_step, options, numbers, counters, leaves, self._seed)
         new_counters, results, kept = keeping_width(function, lambda *_: step(), *arrays)
         trees = trees_of(state) | {
             name: _tree(flat.structure, old, {i: x[name] for i, x in zip(trained, kept, strict=True) if name in x})

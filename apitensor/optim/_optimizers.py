@@ -2,24 +2,34 @@
 
 import math
 from collections.abc import Callable, Hashable
-from typing import Any, SupportsIndex, TypeAlias
+from typing import Any, Literal, SupportsIndex, TypeAlias, get_args
 
 import jax
 import numpy as np
 from jax.typing import DTypeLike
 
+from apitensor._array.arguments.checks import check_choice
 from apitensor._array.boundary import ArrayLike
 from apitensor.optim import _rules
-from apitensor.optim._hyperparameters import as_decay, as_flag, as_mesh_axes, as_moment_bits, as_moment_dtype, as_number
+from apitensor.optim._hyperparameters import (
+    as_decay,
+    as_flag,
+    as_mesh_axes,
+    as_moment_bits,
+    as_moment_dtype,
+    as_number,
+    as_seed,
+)
 from apitensor.optim._moments import Moments
 from apitensor.optim._optimizer import Optimizer
 
 Number: TypeAlias = float | ArrayLike
 Schedule: TypeAlias = Callable[[jax.Array], Number]  # of the count of steps taken so far
 MeshAxes: TypeAlias = Hashable | tuple[Hashable, ...] | None
+Rounding: TypeAlias = Literal["residual", "stochastic"]
 
-# optax.inject_hyperparams would make a traced array of a Python int, and init must know this one.
-_FULL_BITS = np.int32(32)
+# optax.inject_hyperparams would put a Python int into its state as a traced array, and init must know the bits.
+_FULL_BITS, _FIRST_SEED = np.int32(32), np.int32(0)
 _DECAYS = ("b1", "b2", "decay", "momentum")
 _SCHEDULED = ("learning_rate", "weight_decay")
 # For the arguments that concern one moment: which.
@@ -38,6 +48,8 @@ def sgd(
     maximize: bool = False,
     norm_axes: MeshAxes = None,
     moment_bits: SupportsIndex = _FULL_BITS,
+    rounding: Rounding = "residual",
+    seed: SupportsIndex = _FIRST_SEED,
 ) -> Optimizer:
     """Gradient descent, with momentum if that is given.
 
@@ -49,7 +61,7 @@ def sgd(
     """
     rule = _rules.Sgd(momentum is not None, as_flag("sgd", "nesterov", nesterov))
     arguments = {"learning_rate": learning_rate, "momentum": momentum, "accumulator_dtype": accumulator_dtype}
-    return _make("sgd", rule, arguments, clip_norm, skip_nonfinite, maximize, norm_axes, moment_bits)
+    return _make("sgd", rule, arguments, clip_norm, skip_nonfinite, maximize, norm_axes, moment_bits, rounding, seed)
 
 
 def rmsprop(
@@ -68,6 +80,8 @@ def rmsprop(
     maximize: bool = False,
     norm_axes: MeshAxes = None,
     moment_bits: SupportsIndex = _FULL_BITS,
+    rounding: Rounding = "residual",
+    seed: SupportsIndex = _FIRST_SEED,
 ) -> Optimizer:
     """RMSprop. Unlike in optax, ``eps`` is added outside the root by default.
 
@@ -84,7 +98,9 @@ def rmsprop(
     rule = _rules.RmsProp(momentum=momentum is not None, **{x: as_flag("rmsprop", x, flags[x]) for x in flags})
     arguments = {"learning_rate": learning_rate, "decay": decay, "eps": eps, "momentum": momentum}
     arguments["initial_scale"] = initial_scale
-    return _make("rmsprop", rule, arguments, clip_norm, skip_nonfinite, maximize, norm_axes, moment_bits)
+    return _make(
+        "rmsprop", rule, arguments, clip_norm, skip_nonfinite, maximize, norm_axes, moment_bits, rounding, seed
+    )
 
 
 def adagrad(
@@ -96,6 +112,8 @@ def adagrad(
     skip_nonfinite: bool = False,
     maximize: bool = False,
     norm_axes: MeshAxes = None,
+    rounding: Rounding = "residual",
+    seed: SupportsIndex = _FIRST_SEED,
 ) -> Optimizer:
     """Adagrad.
 
@@ -106,7 +124,18 @@ def adagrad(
     -0.8
     """
     arguments = {"learning_rate": learning_rate, "initial_accumulator_value": initial_accumulator_value, "eps": eps}
-    return _make("adagrad", _rules.Adagrad(), arguments, clip_norm, skip_nonfinite, maximize, norm_axes, _FULL_BITS)
+    return _make(
+        "adagrad",
+        _rules.Adagrad(),
+        arguments,
+        clip_norm,
+        skip_nonfinite,
+        maximize,
+        norm_axes,
+        _FULL_BITS,
+        rounding,
+        seed,
+    )
 
 
 def adam(
@@ -123,6 +152,8 @@ def adam(
     maximize: bool = False,
     norm_axes: MeshAxes = None,
     moment_bits: SupportsIndex = _FULL_BITS,
+    rounding: Rounding = "residual",
+    seed: SupportsIndex = _FIRST_SEED,
 ) -> Optimizer:
     """Adam. At step t:
 
@@ -137,7 +168,16 @@ def adam(
     rule = _rules.Adam(as_flag("adam", "nesterov", nesterov))
     arguments = {"learning_rate": learning_rate, "b1": b1, "b2": b2, "eps": eps, "eps_root": eps_root}
     return _make(
-        "adam", rule, arguments | {"mu_dtype": mu_dtype}, clip_norm, skip_nonfinite, maximize, norm_axes, moment_bits
+        "adam",
+        rule,
+        arguments | {"mu_dtype": mu_dtype},
+        clip_norm,
+        skip_nonfinite,
+        maximize,
+        norm_axes,
+        moment_bits,
+        rounding,
+        seed,
     )
 
 
@@ -157,6 +197,8 @@ def adamw(
     maximize: bool = False,
     norm_axes: MeshAxes = None,
     moment_bits: SupportsIndex = _FULL_BITS,
+    rounding: Rounding = "residual",
+    seed: SupportsIndex = _FIRST_SEED,
 ) -> Optimizer:
     """`adam`, and ``x -= rate * weight_decay * x`` for the leaves that ``mask`` selects.
 
@@ -171,7 +213,9 @@ def adamw(
     rule = _rules.Adam(as_flag("adamw", "nesterov", nesterov))
     arguments = {"learning_rate": learning_rate, "b1": b1, "b2": b2, "eps": eps, "eps_root": eps_root}
     arguments |= {"mu_dtype": mu_dtype, "weight_decay": weight_decay}  # type: ignore[dict-item]
-    return _make("adamw", rule, arguments, clip_norm, skip_nonfinite, maximize, norm_axes, moment_bits, mask)
+    return _make(
+        "adamw", rule, arguments, clip_norm, skip_nonfinite, maximize, norm_axes, moment_bits, rounding, seed, mask
+    )
 
 
 def lion(
@@ -187,6 +231,8 @@ def lion(
     maximize: bool = False,
     norm_axes: MeshAxes = None,
     moment_bits: SupportsIndex = _FULL_BITS,
+    rounding: Rounding = "residual",
+    seed: SupportsIndex = _FIRST_SEED,
 ) -> Optimizer:
     """Lion, with ``weight_decay`` and ``mask`` as in `adamw`.
 
@@ -197,7 +243,19 @@ def lion(
     1.25
     """
     arguments = {"learning_rate": learning_rate, "b1": b1, "b2": b2, "mu_dtype": mu_dtype, "weight_decay": weight_decay}
-    return _make("lion", _rules.Lion(), arguments, clip_norm, skip_nonfinite, maximize, norm_axes, moment_bits, mask)
+    return _make(
+        "lion",
+        _rules.Lion(),
+        arguments,
+        clip_norm,
+        skip_nonfinite,
+        maximize,
+        norm_axes,
+        moment_bits,
+        rounding,
+        seed,
+        mask,
+    )
 
 
 def _make(
@@ -209,8 +267,12 @@ def _make(
     maximize: bool,
     norm_axes: MeshAxes,
     moment_bits: SupportsIndex,
+    rounding: Rounding,
+    seed: SupportsIndex,
     mask: Any = None,
 ) -> Optimizer:
+    check_choice(function, "rounding", rounding, get_args(Rounding))
+    checked_seed = as_seed(function, seed)
     numbers, initial_values, dtypes = {}, {}, {}
     for name, value in arguments.items():
         if value is None and (name == "momentum" or name in _DTYPES):
@@ -232,7 +294,11 @@ def _make(
     return Optimizer(
         _name=function,
         _moments=Moments(
-            rule.moments, dtypes, initial_values, as_moment_bits(function, moment_bits, rule, chosen_dtypes)
+            rule.moments,
+            dtypes,
+            initial_values,
+            as_moment_bits(function, moment_bits, rule, chosen_dtypes),
+            rounding == "residual",
         ),
         _rule=rule,
         _numbers=numbers,
@@ -240,4 +306,5 @@ def _make(
         _skip_nonfinite=as_flag(function, "skip_nonfinite", skip_nonfinite),
         _maximize=as_flag(function, "maximize", maximize),
         _norm_axes=as_mesh_axes(function, norm_axes),
+        _seed=checked_seed if rounding == "stochastic" else None,
     )

@@ -2,21 +2,21 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from apitensor._array.dtypes import working_dtype
+from apitensor._array.dtypes import HALF, working_dtype
 from apitensor._primitive.sharding import is_explicitly_sharded, may_be_sharded, names_by_axis, varying_axes
-from apitensor.optim import _narrow
+from apitensor.optim import _narrow, _rounding
 from apitensor.optim._formula import UpdateFormula, clipping
 from apitensor.optim._launches import in_launches
 from apitensor.optim._mask import Decayed
 from apitensor.optim._norm import global_norm
 from apitensor.optim._rules import Rule
-from apitensor.optim._state import RESIDUAL, holds_scales, scales_name
+from apitensor.optim._state import holds_scales, scales_name
 from apitensor.optim._update import Task, update_leaves
 
 
@@ -65,9 +65,9 @@ def widest(parameters: Sequence[Any]) -> jnp.dtype:
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
 def optimizer_step(
-    options: Options, numbers: dict[str, Any], counters: tuple[jax.Array, jax.Array], leaves: list[Leaf]
+    options: Options, numbers: dict[str, Any], counters: tuple[jax.Array, jax.Array], leaves: list[Leaf], seed: Any
 ) -> tuple[list[Any], list[jax.Array], list[dict[str, jax.Array]]]:
-    """The new counters, the result for each leaf, and what is kept for each."""
+    """The new counters, the result for each leaf, and what is kept for each. A ``seed`` rounds stochastically."""
     (count, skipped), dtype = map(jnp.asarray, counters), widest(leaves)
     c = {name: jnp.asarray(value, dtype) for name, value in numbers.items()}
     if "rate_factor" in c:
@@ -88,7 +88,9 @@ def optimizer_step(
     results: list[Any] = [None if x.gradient.size else jnp.zeros_like(x.gradient, x.dtype) for x in leaves]
     kept = [leaf.kept for leaf in leaves]
     for members in _groups(leaves):
-        for i, (result, new) in _update(options, c, {i: leaves[i] for i in members}):
+        is_stochastic = seed is not None and leaves[members[0]].dtype in HALF
+        keys_of = functools.partial(_rounding.leaf_keys, seed, count) if is_stochastic else None
+        for i, (result, new) in _update(options, c, {i: leaves[i] for i in members}, keys_of):
             results[i], kept[i] = result, new
     return [_add(count, taken), _add(skipped, ~taken), norm], results, kept
 
@@ -103,17 +105,25 @@ def _groups(leaves: Sequence[Leaf]) -> list[list[int]]:
     return list(groups.values())
 
 
-def _update(options: Options, c: dict[str, jax.Array], group: dict[int, Leaf]) -> Iterator[tuple[int, Any]]:
+def _update(
+    options: Options, c: dict[str, jax.Array], group: dict[int, Leaf], keys_of: Callable[..., jax.Array] | None
+) -> Iterator[tuple[int, Any]]:
     first = next(iter(group.values()))
-    formula = UpdateFormula(options.rule, first.dtype, tuple(c), options.maximize, options.as_update, first.is_narrow)
+    flags = options.maximize, options.as_update, first.is_narrow, keys_of is not None
+    formula = UpdateFormula(options.rule, first.dtype, tuple(c), *flags)
     decays = "weight_decay" in c and any(options.decayed[i] for i in group)
-    task = Task(formula, (), not options.as_update or decays or RESIDUAL in first.kept, options.in_place)
+    task = Task(formula, (), not options.as_update or decays or first.dtype in HALF, options.in_place)
     scalars = [x.astype(working_dtype(first.dtype)) for x in c.values()]
     kinds = {i: (leaf.gradient.shape, options.decayed[i]) for i, leaf in group.items()}
+    offsets_of = functools.cache(_rounding.axis_offsets)
     for members in in_launches(kinds, task.buffers_per_leaf):
-        operands = [x for i in members for x in _operands(task, group[i])]
-        decayed = tuple(decays and options.decayed[i] for i in members)
-        new = iter(update_leaves(*scalars, *operands, task=dataclasses.replace(task, decayed=decayed)))
+        by_leaf = [_operands(task, group[i]) for i in members]
+        operands, decayed = jax.tree.leaves(by_leaf), tuple(decays and options.decayed[i] for i in members)
+        own = dataclasses.replace(task, decayed=decayed)
+        if keys_of is not None:
+            own = dataclasses.replace(own, whole_shapes=tuple(arrays[0].shape for arrays in by_leaf))
+            operands += [keys_of(members), *(x for shape in own.whole_shapes for x in offsets_of(shape))]
+        new = iter(update_leaves(*scalars, *operands, task=own))
         for i in members:
             leaf = group[i]
             result = _as_before(next(new), leaf.gradient if leaf.parameter is None else leaf.parameter, leaf)

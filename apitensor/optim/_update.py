@@ -2,6 +2,7 @@
 
 Its operands are the scalars and then, leaf by leaf, the gradient, perhaps the parameter, and what the state keeps. With
 moments of 8 bits, all of those are `_narrow.in_blocks`. It gives, leaf by leaf, the result and what the state keeps.
+For stochastic rounding, the leaves' keys and then each leaf's `axis_offsets` follow the other operands.
 """
 
 import dataclasses
@@ -30,6 +31,7 @@ class Task:
     decayed: tuple[Decayed, ...]  # for each leaf
     reads_params: bool
     in_place: bool
+    whole_shapes: tuple[tuple[int, ...], ...] = ()  # of the leaves before any sharding, for stochastic rounding
 
     @property
     def reuses_params(self) -> bool:
@@ -43,14 +45,21 @@ class Task:
         """The scalars; and for each leaf the gradient, the parameter or None, and what is kept."""
         scalars, given = len(self.formula.scalars), 1 + self.reads_params
         width = given + len(self.formula.kept)
-        leaves = (operands[start : start + width] for start in range(scalars, len(operands), width))
+        leaves = (
+            operands[start : start + width] for start in range(scalars, scalars + len(self.decayed) * width, width)
+        )
         return operands[:scalars], [(x[0], x[1] if self.reads_params else None, x[given:]) for x in leaves]
+
+    def noise_sources(self, operands: Sequence[Any]) -> tuple[Any, list[list[Any]]]:
+        """The keys, and for each leaf the offsets along each axis."""
+        last = iter(operands[-1 - sum(map(len, self.whole_shapes)) :])
+        return next(last), [[next(last) for _ in shape] for shape in self.whole_shapes]
 
 
 def why_no_kernel(*operands: Shape, **_: Any) -> str | None:
     from apitensor.pallas.gpu import devices
 
-    wide = [x.dtype for x in operands if x.dtype not in KERNEL_FLOATS and x.dtype != BYTE]
+    wide = [x.dtype for x in operands if x.dtype not in KERNEL_FLOATS and x.dtype not in (BYTE, jnp.int32)]
     return f"the kernel takes bfloat16, float16 and float32, not {wide[0]}" if wide else devices.why_no_kernels()
 
 
@@ -61,9 +70,16 @@ def _shapes(*operands: Shape, task: Task) -> list[Shape]:
 def _kernel(*operands: jax.Array, task: Task) -> list[jax.Array]:
     from apitensor.pallas.optim.update import update
 
+    keys = None
+    if task.formula.is_stochastic:
+        (keys, offsets), shapes = task.noise_sources(operands), [g.shape for g, *_ in task.split(operands)[1]]
+        if tuple(shapes) != task.whole_shapes:
+            keys += jnp.stack([sum((x[0] for x in own), jnp.int32(0)) for own in offsets])
     return update(
         task.formula,
         *task.split(operands),
+        first_counters=keys,
+        whole_shapes=task.whole_shapes,
         decayed=task.decayed,
         dtype=task.formula.dtype,
         sharing=[BLOCK if holds_scales(name) else 1 for name in task.formula.kept],
@@ -93,9 +109,13 @@ class _WholeArrays:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))  # so that leaves of one shape are traced once
 def _on_leaf(
-    formula: UpdateFormula, decayed: Decayed, scalars: Any, g: jax.Array, p: Any, kept: Any
+    formula: UpdateFormula, decayed: Decayed, scalars: Any, g: jax.Array, p: Any, kept: Any, noise: Any
 ) -> list[jax.Array]:
-    arrays, shapes = (as_flags(decayed, g), g, p, kept), [x.shape for x in (g, *kept)]
+    counter = None
+    if noise is not None:
+        key, offsets = noise
+        counter = sum((lax.broadcast_in_dim(x, g.shape, [axis]) for axis, x in enumerate(offsets)), key)
+    arrays, shapes = (as_flags(decayed, g), g, p, kept, counter), [x.shape for x in (g, *kept)]
     if not formula.is_narrow:
         return formula(_WholeArrays(g.size), scalars, *arrays)
 
@@ -110,20 +130,22 @@ def _on_leaf(
 
 def _xla(*operands: jax.Array, task: Task) -> list[jax.Array]:
     scalars, leaves = task.split(operands)
-    pairs = zip(task.decayed, leaves, strict=True)
-    return [x for decayed, leaf in pairs for x in _on_leaf(task.formula, decayed, scalars, *leaf)]
+    noises = zip(*task.noise_sources(operands), strict=True) if task.formula.is_stochastic else [None] * len(leaves)
+    each = zip(task.decayed, leaves, noises, strict=True)
+    return [x for decayed, leaf, noise in each for x in _on_leaf(task.formula, decayed, scalars, *leaf, noise)]
 
 
 def _axes(*operands: Shape, task: Task) -> Axes:
     """Each leaf can be cut in its own way: along any axis but that within a block, unless only part of it decays."""
     scalars, leaves = task.split(operands)
-    taken, given = [()] * len(scalars), []
+    taken, given, of_noise = [()] * len(scalars), [], [(None,)]
     for number, (decayed, (g, p, kept)) in enumerate(zip(task.decayed, leaves, strict=True)):
         free = (g.ndim - task.formula.is_narrow) * isinstance(decayed, bool)
         labels: Any = [tuple((number, axis) if axis < free else None for axis in range(x.ndim)) for x in (g, *kept)]
         taken += [labels[0]] * (p is not None) + labels
         given += labels
-    return SeparateAxes(taken, given)
+        of_noise += [(label,) for label in labels[0]]
+    return SeparateAxes([*taken, *of_noise * task.formula.is_stochastic], given)
 
 
 update_leaves = define_primitive(

@@ -170,6 +170,27 @@ def _loops_in_8_bits(tree: str) -> Iterator[Contender]:
         yield _bitsandbytes(torch, library, tree)
 
 
+def _loops_in_bfloat16(tree: str, moment_bits: int) -> Iterator[Contender]:
+    """Rounding adds noise to each element, so the error is that of the mean change along the expected one."""
+    params, grads = jax.tree.map(lambda x: x.astype("bfloat16"), (model(tree).params, model(tree).grads))
+    before, gradient = to_float64(params[1]), to_float64(grads[1])
+    expected = descend("adamw", before, gradient, steps(tree)) - before
+
+    def error(result: Any) -> float:
+        return abs(((to_float64(result[0][1]) - before) * expected).sum() / (expected**2).sum() - 1)
+
+    for rounding in "stochastic", "residual":
+        opt = optim.adamw(RATE, **_ARGUMENTS["adamw"], moment_bits=moment_bits, rounding=rounding)
+
+        def body(_: Any, carry: Any, opt: Any = opt) -> Any:
+            return *opt.step(carry[0], carry[2], carry[1]), carry[2]
+
+        def loop(*carry: Any, body: Any = body) -> Any:
+            return lax.fori_loop(0, steps(tree), body, carry)
+
+        yield Contender(f"apitensor, {rounding}", loop, (params, opt.init(params), grads), error, donate=3)
+
+
 def _calls(tree: str, rule: str, clip: bool) -> Iterator[Contender]:
     for method in methods(rule, clip):
         yield call_by_call(method, tree, rule, clip)
@@ -204,6 +225,9 @@ def cases() -> Iterator[Case]:
                 steps(tree) * _elements(tree) * _BYTES_IN_8_BITS,
             )
             yield Case(name, functools.partial(_loops_in_8_bits, tree), TOLERANCE_IN_8_BITS, round(moved))
+    for bits in (32, 8) if ON_GPU else ():
+        name = f"gpt2 in bfloat16, adamw in {bits} bits, loop of {steps('gpt2')}"
+        yield Case(name, functools.partial(_loops_in_bfloat16, "gpt2", bits), TOLERANCE_IN_8_BITS)
     # XLA gathers a packed gradient in another way once the leaves are many.
     for layers, dtype in [(4, "float32"), (4, "bfloat16"), (12, "bfloat16")] if ON_GPU else [(2, "float32")]:
         yield Case(f"training {layers} layers, {dtype}", functools.partial(_training_steps, layers, dtype), TOLERANCE)

@@ -173,6 +173,17 @@ def _nn(dtype, rows, width):
     return Case("nn", f"nn-{dtype}", with_gradients(run, 0, 1, 2), arrays)
 
 
+def _norms(dtype, rows, width, classes):
+    def run(x, scale, logits, labels):
+        normed, total = nn.layer_norm(x, scale, scale[::-1], residual=x[::-1], return_sum=True)
+        norms = normed, total, nn.rms_norm(x[:, ::-1], scale), nn.normalize(x[::-1] + 1)
+        by_row = nn.cross_entropy(4 * logits, labels, reduction="none")
+        return *norms, by_row, nn.cross_entropy(logits, labels, ignore=3, smoothing=0.1, reduction="sum")
+
+    arrays = eighths(rows, width, dtype=dtype), eighths(width, dtype=dtype), eighths(40, classes, dtype=dtype)
+    return Case("norms", f"norms-{dtype}", with_gradients(run, 0, 1, 2), [*arrays, integers(40, below=classes)])
+
+
 def _optim(dtype, shapes, **options):
     opt = optim.adamw(0.1, clip_norm=1.0, **options)
 
@@ -180,7 +191,12 @@ def _optim(dtype, shapes, **options):
         first, state = opt.step(list(params), list(params), opt.init(list(params)))
         return opt.step(first, [x - 0.25 for x in params], state)[0], state.grad_norm
 
-    return Case("optim", f"optim-{dtype}", run, [eighths(*shape, dtype=dtype) for shape in shapes])
+    return Case(
+        "optim",
+        f"optim-{dtype}{'-stochastic' * ('rounding' in options)}",
+        run,
+        [eighths(*shape, dtype=dtype) for shape in shapes],
+    )
 
 
 CASES = [
@@ -209,7 +225,12 @@ CASES = [
     _nn("bfloat16", 4099, 512),
     _nn("float32", 999, 515),
     _nn("float64", 999, 515),
+    # Rows in two warps, and logits past shared memory; short rows; rows in pieces, and unaligned.
+    _norms("bfloat16", 2051, 2000, 70_001),
+    _norms("float32", 9001, 100, 1000),
+    _norms("float16", 301, 2051, 7),
     _optim("float32", [(64, 64 + n % 3) for n in range(124)], mask=[True, False] * 62),  # the most for one launch
     _optim("bfloat16", [(100_005,), (3,)], skip_nonfinite=True),
     _optim("float16", [(4099,), (64, 128)], moment_bits=8, skip_nonfinite=True),
+    _optim("bfloat16", [(4099,), (64, 128)], moment_bits=8, rounding="stochastic"),
 ]

@@ -10,7 +10,8 @@ FAMILIES = {
     "search": ["ragged/test_search.py"],
     "segments": ["ragged/test_segments.py", "ragged/test_editing.py"],
     "slices": ["slices"],
-    "nn": ["nn"],
+    "nn": ["nn/test_accuracy.py", "nn/test_functions.py", "nn/test_lowering.py", "nn/test_transforms.py"],
+    "norms": ["nn/test_norms.py", "nn/test_losses.py"],
     "optim": ["optim"],
 }
 

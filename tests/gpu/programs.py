@@ -33,6 +33,12 @@ def _swiglu(x, vector, _):
     return nn.swiglu(jnp.concatenate([x, x[::-1]], axis=1), bias=packed.unpack()["bias"]) / 2
 
 
+def _norm_and_loss(x, vector, fixed):
+    normed = nn.layer_norm(x, vector[3 : 3 + x.shape[1]], residual=fixed[5 : 5 + len(x)])
+    losses = nn.cross_entropy(normed, jnp.arange(len(x)) % x.shape[1], reduction="none")
+    return (normed + losses[:, None].astype(x.dtype) / 8) / 4
+
+
 def _softmax(x, *_):
     return Ragged(x, _cuts(len(x), 2000)).softmax().values
 
@@ -80,6 +86,7 @@ def _attend(x, *_):
 KERNELS = {
     "attention": [_attend],
     "nn": [_gelu, _swiglu],
+    "norms": [_norm_and_loss],
     "segments": [_softmax, _pool],
     "match": [_match],
     "maxsim": [_maxsim],

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from apitensor._formula.approximation import approximately
 from apitensor.pallas.gpu.devices import interpreting
 from apitensor.pallas.gpu.ptx.barriers import sync_threads
 from apitensor.pallas.gpu.ptx.buffer import Buffer, Shared
@@ -17,6 +18,17 @@ from apitensor.pallas.gpu.ptx.shuffles import shuffle, warp_scan
 _MOST_VALUES = 4
 
 SCAN_SCRATCH = Shared((_MOST_VALUES, WARPS), jnp.int32)
+REDUCTION_SCRATCH = Shared((_MOST_VALUES, WARPS), jnp.float32)
+
+
+def thread_reduce(operation: Callable[..., jax.Array], values: jax.Array, mask: jax.Array | None = None) -> jax.Array:
+    """The sum or the maximum of the floats that each thread holds, in those vectors that ``mask`` allows."""
+    fold = approximately(lambda *terms: functools.reduce(operation, terms))  # so a product and its sum are one FMA
+    totals = map_elements(fold, *split(values, 2))
+    if mask is not None:
+        identity = -jnp.inf if operation is lax.max else 0
+        totals = map_elements(lambda x, is_allowed: jnp.where(is_allowed, x, identity), totals, mask)
+    return map_elements(fold, *split(totals, 0))
 
 
 def warp_reduce(operation: Callable[..., jax.Array], values: jax.Array, threads: int) -> jax.Array:
@@ -28,6 +40,21 @@ def warp_reduce(operation: Callable[..., jax.Array], values: jax.Array, threads:
 
 
 warp_sum = functools.partial(warp_reduce, lax.add)
+
+
+def reduce_across(
+    operation: Callable[..., jax.Array], values: Sequence[jax.Array], threads: int, scratch: Buffer
+) -> list[jax.Array]:
+    """Reduce each of ``values``, one float32 in a thread, over every ``threads`` adjacent threads, which all get it.
+
+    ``scratch`` is a `REDUCTION_SCRATCH`.
+    """
+    totals, warps = [warp_reduce(operation, x, min(threads, WARP)) for x in values], threads // WARP
+    if warps <= 1:
+        return totals
+    warp = thread_index() >> 5
+    _publish(totals, warp, thread_index() & (WARP - 1) == 0, scratch)
+    return [warp_reduce(operation, scratch.load(row, warp & -warps, length=warps), 1) for row in range(len(totals))]
 
 
 def block_reduce(
@@ -58,7 +85,7 @@ def block_reduce(
 def _publish(values: Sequence[jax.Array], column: jax.Array | int, mask: jax.Array, scratch: Buffer) -> None:
     sync_threads()  # Some threads may still be reading the last values.
     for row, x in enumerate(values):
-        scratch.store(row, column, value=lax.bitcast_convert_type(x, jnp.int32), mask=mask)
+        scratch.store(row, column, value=lax.bitcast_convert_type(x, scratch.dtype), mask=mask)
     sync_threads()
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import jax
 
 from apitensor.pallas.gpu.ptx.assembly import THREADS
+from apitensor.pallas.gpu.ptx.barriers import sync_warp
 from apitensor.pallas.gpu.ptx.buffer import Buffer
 from apitensor.pallas.gpu.ptx.registers import VECTOR_BYTES, strided_iota, where
 
@@ -25,9 +26,16 @@ class LeafTile:
         """Whether the size of any leaf is no multiple of ``length``."""
         return any(size % length for size in self._sizes)
 
-    def load(self, buffers: Sequence[Buffer]) -> list[jax.Array]:
-        """Load from all the buffers at once, since a branch between the loads would keep them from overlapping."""
-        values = [buffer.load(self.starts, mask=self._is_whole, length=self.length) for buffer in buffers]
+    def load(self, buffers: Sequence[Buffer], early: int = 0) -> list[jax.Array]:
+        """Load from all the buffers at once, since a branch between the loads would keep them from overlapping.
+
+        A barrier follows the first ``early`` loads. In a long formula, ptxas would put one off until its value is used.
+        """
+        values: list[jax.Array] = []
+        for buffer in buffers:
+            if 0 < early == len(values):
+                sync_warp()
+            values.append(buffer.load(self.starts, mask=self._is_whole, length=self.length))
         if not self.ends_within(self.length):
             return values
         rest = (0, where(self._is_whole, 0, self.count - self.starts))

@@ -2,7 +2,7 @@
 
     each leaf: a gradient, a parameter and the state that is kept, all flat    # 8-bit state also has scales
 
-    a block owns 1,024 elements of one leaf
+    a block owns 1,024 or 2,048 elements of one leaf
     load the gradient, the parameter and the state; apply the formula; store the last two, in place if allowed
 
 Elements that share a scale lie in adjacent lanes of one warp, so shuffles find their maximum.
@@ -22,13 +22,15 @@ from apitensor._formula.approximation import approximately
 from apitensor.pallas.gpu.grid import InPlace, Shape
 from apitensor.pallas.gpu.ptx.buffer import Buffer
 from apitensor.pallas.gpu.ptx.elementwise import map_elements
-from apitensor.pallas.gpu.ptx.multi_tensor import TensorList, launch_multi_tensor
+from apitensor.pallas.gpu.ptx.multi_tensor import TensorBlock, TensorList, launch_multi_tensor
 from apitensor.pallas.gpu.ptx.registers import broadcast, element_iota, full, split, where
 from apitensor.pallas.gpu.reductions import warp_reduce
+from apitensor.pallas.optim.counters import Counters
 from apitensor.pallas.optim.leaf_tile import LeafTile
 
 # In elements. Tuned on an H200, with AdamW on GPT-2, ResNet-50 and 448 adapter matrices.
 _TILE = 1024
+_SMALL_STATE_TILE = 2048  # With 8 bits and no residual, what each thread does once would limit the speed.
 _VECTOR_WITH_SCALES = 8  # A thread computes one scale for each vector, so longer vectors cost less.
 
 Decayed = bool | Sequence[int]
@@ -39,6 +41,7 @@ class _Elements:
     """The formula's view of a tile, in which every ``sharing`` adjacent elements have one scale."""
 
     tile: LeafTile
+    size: int
     sharing: int
 
     def each(self, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -56,15 +59,15 @@ class _Elements:
         return broadcast(warp_reduce(lax.max, integers, self.sharing // self.tile.length), self.tile.length)
 
     def load(self, buffers: Sequence[Buffer]) -> list[jax.Array]:
-        """The buffers of scales must come last."""
-        tile, own = self.tile, [x for x in buffers if len(x) == _TILE]
+        """The gradient and any parameter must come first, and the buffers of scales last."""
+        tile, own = self.tile, [x for x in buffers if len(x) == self.size]
         scales = [
             x.load(quotient(tile.starts, self.sharing), mask=tile.starts < tile.count) for x in buffers[len(own) :]
         ]
-        return [*tile.load(own), *(broadcast(x, tile.length) for x in scales)]
+        return [*tile.load(own, early=2 if scales else 0), *(broadcast(x, tile.length) for x in scales)]
 
     def store(self, buffer: Buffer, value: jax.Array) -> None:
-        if len(buffer) == _TILE:
+        if len(buffer) == self.size:
             return self.tile.store(buffer, value)
         starts = self.tile.starts
         is_first = (starts < self.tile.count) & (starts & (self.sharing - 1) == 0)
@@ -107,40 +110,48 @@ def update(
     scalars: Sequence[jax.Array],
     leaves: Sequence[tuple[jax.Array, jax.Array | None, Sequence[jax.Array]]],
     *,
+    first_counters: jax.Array | None,
+    whole_shapes: Sequence[tuple[int, ...]],
     decayed: Sequence[Decayed],
     dtype: jnp.dtype,
     sharing: Sequence[int],
     reuse_params: bool,
     reuse_kept: bool,
 ) -> list[jax.Array]:
-    """Leaf by leaf, ``formula(elements, scalars, decayed, *leaf)``: a result of ``dtype``, and what is kept anew.
+    """Leaf by leaf, ``formula(elements, scalars, decayed, *leaf, counter)``: a ``dtype`` result, and what is kept.
 
     A leaf is a gradient, a parameter or None, and what is kept, each element of which serves ``sharing`` adjacent ones.
-    ``decayed`` is a flag for each leaf, or the positions in it where decay starts and stops in turn.
+    ``decayed`` is a flag for each leaf, or the positions in it where decay starts and stops in turn. For stochastic
+    rounding, ``first_counters`` and ``whole_shapes`` are those of `Counters`.
     """
+    shapes = [g.shape for g, *_ in leaves]
+    counters = None if first_counters is None else Counters(first_counters, shapes, whole_shapes)
     most_shared = max(sharing, default=1)
+    size = _SMALL_STATE_TILE if counters is not None and most_shared > 1 and reuse_params else _TILE
     flat = jax.tree.map(jnp.ravel, leaves)
-    gradients, parameters = (TensorList([leaf[i] for leaf in flat], _TILE) for i in range(2))
-    kept = [TensorList([leaf[2][i] for leaf in flat], _TILE // shared) for i, shared in enumerate(sharing)]
+    gradients, parameters = (TensorList([leaf[i] for leaf in flat], size) for i in range(2))
+    kept = [TensorList([leaf[2][i] for leaf in flat], size // shared) for i, shared in enumerate(sharing)]
     has_params, is_uniform = leaves[0][1] is not None, set(decayed) in ({True}, {False})
 
     # What is updated in place is read from its result.
     sources = gradients, parameters if has_params and not reuse_params else None, [] if reuse_kept else kept
-    tables = jnp.stack(scalars), None if is_uniform else jnp.asarray(_edges(decayed, gradients))
+    edges = None if is_uniform else jnp.asarray(_edges(decayed, gradients))
+    tables = jnp.stack(scalars), edges, None if counters is None else counters.table(gradients)
     result = _result(parameters if reuse_params else gradients, dtype, reuse_params)
     results = [result, [_result(x, x.arrays[0].dtype, reuse_kept) for x in kept]]
 
-    def kernel(block: jax.Array, count: jax.Array, sources: Any, tables: Any, out: Buffer, new_kept: Any) -> None:
-        (gradient, parameter, old_kept), (numbers, edges), written = sources, tables, [out, *new_kept]
+    def kernel(block: TensorBlock, sources: Any, tables: Any, out: Buffer, new_kept: Any) -> None:
+        (gradient, parameter, old_kept), (numbers, edges, origins), written = sources, tables, [out, *new_kept]
         read = jax.tree.leaves([gradient, out if reuse_params else parameter, new_kept if reuse_kept else old_kept])
-        own = [x for x in (*read, *written) if len(x) == _TILE]
-        tile = LeafTile(own, count, [g.size for g, *_ in flat], min_length=min(most_shared, _VECTOR_WITH_SCALES))
-        elements = _Elements(tile, most_shared)
+        own = [x for x in (*read, *written) if len(x) == size]
+        tile = LeafTile(own, block.count, [g.size for g, *_ in flat], min_length=min(most_shared, _VECTOR_WITH_SCALES))
+        elements = _Elements(tile, size, most_shared)
         c = [numbers.load(i) for i in range(len(numbers))]
         g, *old = elements.load(read)
         p = old.pop(0) if has_params else None
-        decays = decayed[0] if is_uniform else _is_decayed(block, elements.positions(), edges)
-        for buffer, value in zip(written, formula(elements, c, decays, g, p, old), strict=True):
+        decays = decayed[0] if is_uniform else _is_decayed(block.number, elements.positions(), edges)
+        counter = None if counters is None else counters.of_tile(origins, block.number, block.tensor, tile)
+        for buffer, value in zip(written, formula(elements, c, decays, g, p, old, counter), strict=True):
             elements.store(buffer, value)
 
     new_results, new_kept = launch_multi_tensor("update", kernel, [sources, tables], results)

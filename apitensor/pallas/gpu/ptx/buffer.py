@@ -63,6 +63,10 @@ class Buffer(abc.ABC):
         """The longest vector that is aligned at every position which is a sum of multiples of ``strides``."""
         return math.gcd(min(self.alignment, VECTOR_BYTES) // self.dtype.itemsize, *strides)
 
+    def used_once(self) -> "Buffer":
+        """The same array in global memory, with loads and stores whose lines the caches evict before any others."""
+        return self
+
     def load(self, *index: Index, mask: jax.Array | None = None, length: int = 1, fill: Any = 0) -> jax.Array:
         """Where ``mask`` is false, nothing is read and the result is the constant ``fill``."""
         result = Shape(_shape_of(index, mask, length), self.dtype)

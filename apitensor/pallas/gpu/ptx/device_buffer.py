@@ -26,6 +26,10 @@ class DeviceBuffer(Buffer):
     space: str  # PTX's state space: "shared", "global", or "global.nc" if no block writes to it
     ref: Any  # Pallas's ref, for TMA. In global memory its first axis numbers the members of a vmap.
     member: Index = 0
+    evict_first: bool = False  # Not for cp.async: with a cache hint, ptxas can make an illegal instruction of it.
+
+    def used_once(self) -> Buffer:
+        return dataclasses.replace(self, evict_first=True)
 
     def address(self, *index: Index) -> jax.Array:
         address = self.start
@@ -88,7 +92,8 @@ class DeviceBuffer(Buffer):
 
     def _access(self, opcode: str, registers: Sequence[str], size: int, address: str, offset: int) -> str:
         operands = [braced(registers), f"[{address}+{offset}]"][:: 1 if opcode == "ld" else -1]
-        return f"{opcode}.{self.space}{f'.v{len(registers)}' * (len(registers) > 1)}.b{8 * size} {', '.join(operands)};"
+        space = self.space.replace("global", "global.cs") if self.evict_first else self.space
+        return f"{opcode}.{space}{f'.v{len(registers)}' * (len(registers) > 1)}.b{8 * size} {', '.join(operands)};"
 
     def _vector_access(self, opcode: str, words: Sequence[str], address: str, length: int, mask: Sequence[str]) -> str:
         size = length * self.dtype.itemsize // len(words)

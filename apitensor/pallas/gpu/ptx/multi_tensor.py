@@ -9,7 +9,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -42,15 +42,21 @@ class TensorList:
         return [*itertools.accumulate((ceil_div(x.size, self.length) for x in self.shapes), initial=0)]
 
 
-def launch_multi_tensor(name: str, kernel: Callable[..., None], operands: Sequence[Any], results: list[Any]) -> Any:
-    """Like `launch`, with ``kernel(block, count, *operands, *results)``. A `TensorList` result gives a list of arrays.
+class TensorBlock(NamedTuple):
+    number: jax.Array  # among all blocks
+    tensor: jax.Array  # the index of its arrays in the lists
+    count: Any  # the elements of its tile of the first list that exist
 
-    In place of a `TensorList` the kernel gets the block's own tile. The first operand must be one, and ``count`` is
-    how many elements of its tile exist. In all the lists, the i-th arrays must have the same number of tiles.
+
+def launch_multi_tensor(name: str, kernel: Callable[..., None], operands: Sequence[Any], results: list[Any]) -> Any:
+    """Like `launch`, with ``kernel(TensorBlock, *operands, *results)``. A `TensorList` result gives a list of arrays.
+
+    In place of a `TensorList` the kernel gets the block's own tile. The first operand must be one. In all the lists,
+    the i-th arrays must have the same number of tiles.
     """
 
-    def on_leaves(block: jax.Array, count: Index, *buffers: Buffer) -> None:
-        kernel(block, count, *jax.tree.unflatten(jax.tree.structure([*operands, *results]), buffers))
+    def on_leaves(block: TensorBlock, *buffers: Buffer) -> None:
+        kernel(block, *jax.tree.unflatten(jax.tree.structure([*operands, *results]), buffers))
 
     run = _in_interpreter if interpreting() else _on_gpu
     outputs = run(name, on_leaves, jax.tree.leaves(operands), jax.tree.leaves(results))
@@ -63,18 +69,18 @@ def _on_gpu(name: str, kernel: Callable[..., None], operands: Sequence[Any], res
 
     def body(block: jax.Array, *grouped: Sequence[Buffer]) -> None:
         tensors = {i: x for i, x in enumerate(grouped) if isinstance(arguments[i], TensorList)}
-        number, count, starts = _find(block, arguments[0], list(tensors.values()))
+        number, found, starts = _find(block, arguments[0], list(tensors.values()))
         tiles = {
             i: _tile(tensors[i], start, number, arguments[i].length) for i, start in zip(tensors, starts, strict=True)
         }
-        kernel(block, count, *(tiles.get(i, x[0]) for i, x in enumerate(grouped)))
+        kernel(found, *(tiles.get(i, x[0]) for i, x in enumerate(grouped)))
 
     outputs = launch(name, body, lists[: len(operands)], lists[len(operands) :], blocks=arguments[0].first_blocks()[-1])
     return [x if isinstance(argument, TensorList) else x[0] for x, argument in zip(outputs, results, strict=True)]
 
 
 def _find(block: jax.Array, tensors: TensorList, buffers: Sequence[Sequence[Any]]) -> tuple[Any, Any, list[jax.Array]]:
-    """The index of the block's tile in its array, the tile's count, and the array's address in each list of buffers."""
+    """The index of the block's tile in its array, the `TensorBlock`, and the array's address in each of the lists."""
     firsts, last_counts = tensors.first_blocks(), [(x.size - 1) % tensors.length + 1 for x in tensors.shapes]
 
     def text(*registers: list[str]) -> str:
@@ -85,18 +91,19 @@ def _find(block: jax.Array, tensors: TensorList, buffers: Sequence[Sequence[Any]
                 middle = (low + high) // 2
                 branch = f"setp.ge.s32 later, {block}, {firsts[middle]}; @later bra.uni from{middle};"
                 return f"{branch} {among(low, middle)} from{middle}: {among(middle, high)}"
-            values = [firsts[low], firsts[high] - 1, last_counts[low], *starts[low :: len(last_counts)]]
-            moves = (f"mov.b{32 if i < 3 else 64} {results[i]}, {value};" for i, value in enumerate(values))
+            values = [firsts[low], firsts[high] - 1, last_counts[low], low, *starts[low :: len(last_counts)]]
+            moves = (f"mov.b{32 if i < 4 else 64} {results[i]}, {value};" for i, value in enumerate(values))
             return " ".join([*moves, "bra.uni found;"])
 
         return f".reg .pred later; {among(0, len(last_counts))} found:"
 
-    outputs = 3 + len(buffers)
+    outputs = 4 + len(buffers)
     with jax.enable_x64(True):
-        shapes = [Shape((), jnp.int32 if i < 3 else jnp.int64) for i in range(outputs)]
+        shapes = [Shape((), jnp.int32 if i < 4 else jnp.int64) for i in range(outputs)]
         addresses = [x.start for x in itertools.chain(*buffers)]
-        first, last, last_count, *starts = inline_ptx(text, [block, *addresses], shapes)
-    return block - first, lax.select(block == last, last_count, np.int32(tensors.length)), starts
+        first, last, last_count, tensor, *starts = inline_ptx(text, [block, *addresses], shapes)
+    count = lax.select(block == last, last_count, np.int32(tensors.length))
+    return block - first, TensorBlock(block, tensor, count), starts
 
 
 def _tile(buffers: Sequence[Any], start: jax.Array, number: jax.Array, length: int) -> Buffer:
@@ -140,7 +147,8 @@ def _in_interpreter(name: str, kernel: Any, operands: Sequence[Any], results: Se
 
     def body(block: jax.Array, *buffers: Any) -> None:
         tiles = [tile(block, a, x) if isinstance(a, TensorList) else x for a, x in zip(arguments, buffers, strict=True)]
-        kernel(block, tiles[0].count, *tiles)
+        tensor = (block >= np.array(firsts[1:], np.int32)).sum(dtype=jnp.int32)
+        kernel(TensorBlock(block, tensor, tiles[0].count), *tiles)
 
     def taken_apart(argument: TensorList, whole: jax.Array) -> list[jax.Array]:
         return [whole[first * argument.length :][: x.size] for first, x in zip(firsts, argument.shapes, strict=False)]

@@ -52,7 +52,10 @@ def evaluate(function: ScalarFunction, *arguments: jax.Array) -> list[jax.Array]
 
 
 def map_elements(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Apply a function of scalars to scalars and arrays of one shape. It may take and return pytrees of them."""
+    """Apply a function of scalars to scalars and arrays of one shape. It may take and return pytrees of them.
+
+    After the first array, a strided one may also have a single element for each thread, which is broadcast.
+    """
     with jax.enable_x64(True):
         scalars = jax.tree.map(lambda x: Shape((), x.dtype), arguments)
         traced, results = jax.make_jaxpr(function, return_shape=True)(*scalars)
