@@ -177,7 +177,7 @@ def _loops_in_bfloat16(tree: str, moment_bits: int) -> Iterator[Contender]:
     expected = descend("adamw", before, gradient, steps(tree)) - before
 
     def error(result: Any) -> float:
-        return abs(((to_float64(result[0][1]) - before) * expected).sum() / (expected**2).sum() - 1)
+        return abs(float(((to_float64(result[0][1]) - before) * expected).sum() / (expected**2).sum()) - 1)
 
     for rounding in "stochastic", "residual":
         opt = optim.adamw(RATE, **_ARGUMENTS["adamw"], moment_bits=moment_bits, rounding=rounding)
