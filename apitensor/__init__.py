@@ -6,6 +6,8 @@ import typing as _typing
 from apitensor import fft, linalg
 from apitensor._array.array import Array
 from apitensor._array.autodiff import grad, value_and_grad
+from apitensor._array.compiling.control_flow import loop, loop_while, when
+from apitensor._array.compiling.jit import jit
 from apitensor._array.missing_names import missing_from_namespace as _missing
 from apitensor._array.operators import register as _register
 from apitensor._interop import flax as _flax  # noqa: F401 (it registers `Array`)
@@ -261,6 +263,7 @@ __all__ = [
     "isin",
     "isinf",
     "isnan",
+    "jit",
     "less",
     "less_equal",
     "linalg",
@@ -275,6 +278,8 @@ __all__ = [
     "logical_not",
     "logical_or",
     "logical_xor",
+    "loop",
+    "loop_while",
     "matmul",
     "matrix_transpose",
     "max",
@@ -351,6 +356,7 @@ __all__ = [
     "value_and_grad",
     "var",
     "vecdot",
+    "when",
     "where",
     "zeros",
     "zeros_like",

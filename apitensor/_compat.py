@@ -29,6 +29,25 @@ def expand_high_level_call(primitive: Primitive, params: dict[str, Any], *operan
     return primitive.to_lojax(*operands, **params)  # type: ignore[attr-defined]
 
 
+def as_closed_over(x: Any) -> Any:
+    """The constant, or the tracer of an outer transformation, that a tracer stands for. Else `x`. See `origin_of`."""
+    while hasattr(x, "get_const") and (constant := x.get_const()) is not None:
+        x = constant
+    return x
+
+
+def origin_of(tracer: Any) -> tuple[Any, Sequence[Any]] | None:
+    """What made a tracer, and from what, if JAX still knows. It has no public way to tell, so this may find nothing."""
+    if hasattr(tracer, "batch_dim"):
+        return ("vmap", tracer.batch_dim, getattr(tracer, "_trace", None)), [tracer.val]
+    if hasattr(tracer, "primal"):
+        return "derivative", [tracer.primal]
+    equation: Any = getattr(tracer, "parent", None)
+    if not hasattr(equation, "in_tracers") or equation.effects or tracer.val not in equation.outvars:
+        return None
+    return (equation.primitive, equation.params, equation.outvars.index(tracer.val)), equation.in_tracers
+
+
 def ref_union(*views: Any) -> Any:
     """Views of one piece of a kernel's shared memory."""
     from jax.experimental import pallas
@@ -82,7 +101,7 @@ def keep_when_unused(primitive: Primitive) -> None:
 def expand_under_checkify(primitive: Primitive, expansion: Callable[..., None]) -> None:
     """Have ``checkify`` treat a primitive of one operand and no result as ``expansion(operand, **params)``.
 
-    This is the one use of JAX's internals. The public ``checkify.debug_check`` carries an effect, which takes every
+    This is the one import of JAX's internals. The public ``checkify.debug_check`` carries an effect, which takes every
     jitted function around it off the fast dispatch path even when nothing is being checked.
     """
     try:

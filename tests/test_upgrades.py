@@ -11,6 +11,7 @@ import scipy.special
 
 import apitensor as xp
 from apitensor import nn, optim, ragged, slices
+from tests.array.programs import PYTHON
 from tests.support import kernels_in, lower_for_cuda, run_python
 
 X = np.linspace(-2, 3, 24, dtype="float32").reshape(6, 4)
@@ -94,6 +95,27 @@ def test_a_sample_of_each_family_gives_its_value_and_gradient(name):
         # With `jax_scan3`, JAX itself can neither differentiate nor vmap a loop yet, and `ragged` runs loops.
         gradient = jax.jit(jax.grad(jax.checkpoint(lambda x: jnp.sum(function(x) ** 2))))(X)
     np.testing.assert_allclose(gradient.ravel(), slopes, rtol=1e-3, atol=1e-4)
+
+
+@upgraded
+def test_a_sample_of_a_compiled_program_agrees_with_numpy():
+    def program(space, flow, x):
+        @flow.loop(1, 4)
+        def _(i):
+            x[i] /= space.sqrt(space.hypot(x[i - 1], 1))
+
+            @flow.when(x[i].sum() > 0)
+            def _():
+                x[x > 1] -= space.log(x[x > 1])
+
+        @flow.loop_while(lambda: x.max() < 10)
+        def _():
+            x[1:] *= 2
+
+    x, expected = xp.asarray(X), X.copy()
+    xp.jit(lambda x: program(xp, xp, x))(x)
+    program(np, PYTHON, expected)
+    np.testing.assert_allclose(x, expected, rtol=1e-5)
 
 
 @upgraded

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator
 from enum import Enum
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, final
@@ -23,7 +24,7 @@ from apitensor._array.indexing.views import View, permutation
 from apitensor._array.missing_names import missing_from_array
 from apitensor._array.operators import Operators, namespace, view_property
 from apitensor._array.ownership import Handle, guard, inspecting, is_scalar, peek_buffer
-from apitensor._array.staging import present_trace
+from apitensor._array.staging import add_remedy, present_trace
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 
@@ -61,6 +62,8 @@ class Array(Handle, Operators):
         """The selected elements, by NumPy's rules: a view, unless `key` holds arrays or names one element."""
         selection = keys.parse(keys.as_entries(key), self.shape)
         view = taken(self, selection.layer)
+        if selection.mask is not None:
+            return items.read_masked(view, selection)  # type: ignore[return-value]
         is_copy = selection.is_element or selection.picking
         return wrap_result(items.read(view, selection)) if is_copy else wrap_view(view)
 
@@ -122,10 +125,10 @@ class Array(Handle, Operators):
         return map(self.__getitem__, range(len(self)))
 
     def __bool__(self, /) -> bool:
-        return bool(export(self))
+        return _as_python(bool, self)
 
     def __int__(self, /) -> int:
-        return int(export(self))
+        return _as_python(int, self)
 
     def __float__(self, /) -> float:
         return float(export(self))
@@ -134,7 +137,7 @@ class Array(Handle, Operators):
         return complex(export(self))
 
     def __index__(self, /) -> int:
-        return export(self).__index__()
+        return _as_python(operator.index, self)
 
     def __bytes__(self) -> bytes:
         """The elements' bytes, row by row."""
@@ -195,6 +198,14 @@ class Array(Handle, Operators):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return namespace.asarray, (np.asarray(self),)
+
+
+def _as_python(convert: Callable[[Any], Any], x: Array) -> Any:
+    try:
+        return convert(export(x))
+    except TypeError as error:
+        add_remedy(error)
+        raise
 
 
 def _dlpack_device(value: Any) -> tuple[Enum, int]:

@@ -34,6 +34,12 @@ def strong(value: jax.Array) -> jax.Array:
     return lax.convert_element_type(value, value.dtype) if getattr(value, "weak_type", False) else value
 
 
+def weak(value: jax.Array) -> jax.Array:
+    """A 0-d `value` with JAX's weak type, if it has the dtype that a Python number of its kind would get."""
+    number = jnp.asarray(value.dtype.type(0).item())
+    return lax.full_like(number, value) if number.dtype == value.dtype else value
+
+
 @functools.lru_cache(maxsize=_CACHED_FORMULAS)
 def compiled(formula: Formula, donate: bool = False, /, **options: Any) -> Formula:
     """`formula` under `jit` with its options bound; with `donate`, it reuses its first operand's buffer."""
@@ -61,7 +67,12 @@ def call_wide(name: str, function: Callable[..., Any], *operands: Any) -> Any:
             result = function(*operands)
         if not is_traced(result):
             return result
-    raise TypeError(
+    raise wide_data_error(name)
+
+
+def wide_data_error(name: str) -> TypeError:
+    """The error for 64-bit data in a transformation while JAX's x64 flag is off."""
+    return TypeError(
         f"{name}: this needs a 64-bit dtype, which JAX cannot keep inside a transformation with jax_enable_x64 off; "
         "turn that flag on, or make the data 32-bit beforehand with dtype=, as in xp.asarray(x, dtype=xp.float32)"
     )

@@ -3,13 +3,16 @@
 A buffer is shared or owned. A shared one never changes, so anyone may read it or keep it, with no lock. An eager write
 leaves an owned one, which nothing outside has seen, so the next write reuses it. It is read only by eager programs and
 only under its array's lock, and an export makes it shared. A view has no buffer: all of this concerns its base.
+
+While the body of `xp.loop` or its kin is traced, a base is carried: it is locked, and a tracer stands in for it.
 """
 
+import contextlib
 import itertools
 import math
 import threading
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 from jax.core import Tracer
@@ -26,17 +29,34 @@ SMALLEST_OWNED = 1 << 14
 _making_state = threading.Lock()
 _unique_versions = itertools.count(-1, -1)
 
+# The traces of the bodies that are under way, in any thread.
+_bodies: set[Any] = set()
+
+
+class NotCarried(BaseException):
+    """A body writes to a base for which no tracer stands in, so it must be traced again. It is no error to catch."""
+
+    def __init__(self, base: "Handle") -> None:
+        self.base = base
+
+
+class Carry(NamedTuple):
+    thread: int  # that traces the body. Others wait for the lock, and see no tracer if they peek.
+    buffer: Any  # that the base had outside the outermost body
+    enclosing: tuple[Any, ...]  # the traces in which views of the base may have been made before the body
+
 
 class WriteState:
     """What an array needs once it has been written to, or if its buffer needs care."""
 
-    __slots__ = ("dtype", "lock", "shape", "used", "value", "version")
+    __slots__ = ("carry", "dtype", "lock", "shape", "used", "value", "version")
 
     def __init__(self, value: Any) -> None:
         self.lock = threading.RLock()
         self.value = value  # always the present one
         self.shape, self.dtype = value.shape, value.dtype
         self.version = 0
+        self.carry: Carry | None = None
         self.used: int | None = None  # of a result in a size bucket: how many elements come before the spare ones
 
 
@@ -47,14 +67,15 @@ class DerivedState(WriteState):
 
     def __init__(self, source: "Handle", compute: Callable[[], jax.Array]) -> None:
         self.source, self._compute = source, compute
+        self.carry = None
         self._known: tuple[int | None, Any] = None, None
-        self.lock, self.used = _state_of(source).lock, None
+        self.lock, self.used = _state_of(base_of(source)).lock, None
         self.shape, self.dtype = self.value.shape, self.value.dtype
 
     @property
     def version(self) -> int:  # type: ignore[override]
         # The owner of lent memory may have written to it at any time.
-        return next(_unique_versions) if is_lent(peek_buffer(self.source)) else version_of(self.source)
+        return next(_unique_versions) if is_lent(peek_buffer(self.source)) else version_of(base_of(self.source))
 
     @property
     def value(self) -> Any:  # type: ignore[override]
@@ -118,7 +139,10 @@ def peek_buffer(x: Any) -> Any:
     if isinstance(x, Handle):
         x = base_of(x)
         value = x._value
-        return value if value is not None or x._state is None else x._state.value
+        if value is not None or (state := x._state) is None:
+            return value
+        value, carry = state.value, state.carry
+        return value if carry is None or carry.thread == threading.get_ident() else carry.buffer
     return x
 
 
@@ -141,7 +165,12 @@ def mark_padded(base: Handle, used: int) -> None:
 
 def derive(base: Handle, source: Handle, compute: Callable[[], jax.Array]) -> None:
     """Have a new `base` hold ``compute()``, which reads `source`, as of the last write to that."""
-    base._state, base._value = DerivedState(base_of(source), compute), None
+    base._state, base._value = DerivedState(source, compute), None
+
+
+def source_of(base: Handle) -> Handle | None:
+    """What `derive` noted, if anything."""
+    return base._state.source if type(base._state) is DerivedState else None
 
 
 def size_in_use(base: Handle) -> int | None:
@@ -155,7 +184,7 @@ def share(base: Handle) -> Any:
     if value is None and (state := base._state) is not None:
         with state.lock:
             value = state.value
-            if not is_lent(value) and type(state) is WriteState:
+            if not is_lent(value) and type(state) is WriteState and state.carry is None:
                 base._value = value
     return value
 
@@ -225,14 +254,30 @@ def _write_traced(_: list[Any], operands: Sequence[Any], formula: Formula, optio
 
 
 def _write_eagerly(values: list[Any], operands: Sequence[Any], formula: Formula, options: dict[str, Any]) -> None:
-    base, state = operands[0], operands[0]._state
-    owns = math.prod(state.shape) * state.dtype.itemsize >= SMALLEST_OWNED
-    if (owns and base._value is not None) or is_lent(values[0]):
-        values[0] = put(name_of(formula), values[0], copy=True)  # The first write and the later ones share a program.
+    base, owns = operands[0], can_own(operands[0])
+    values[0] = to_overwrite(name_of(formula), base, owns)
     sharding = values[0].sharding
-    result = execute(formula, values, options, donate=owns)
+    keep(name_of(formula), base, execute(formula, values, options, donate=owns), sharding, owns)
+
+
+def can_own(base: Handle) -> bool:
+    """Whether an eager write to `base`, which is held, should reuse its buffer."""
+    state: Any = base._state
+    return math.prod(state.shape) * state.dtype.itemsize >= SMALLEST_OWNED
+
+
+def to_overwrite(name: str, base: Handle, donate: bool) -> jax.Array:
+    """The elements of `base`, which is held, for an eager program that writes to it."""
+    value = _state_of(base).value
+    # The first write and the later ones share a program.
+    return put(name, value, copy=True) if (donate and base._value is not None) or is_lent(value) else value
+
+
+def keep(name: str, base: Handle, result: jax.Array, sharding: Any, owns: bool) -> None:
+    """Give `base`, which is held, what an eager program made of it. If it `owns` that, nothing else may have it."""
     if result.sharding is not sharding and result.sharding != sharding:
-        result = put(name_of(formula), result, sharding)  # XLA replicates a result that keeps none of the old elements.
+        result = put(name, result, sharding)  # XLA replicates a result that keeps none of the old elements.
+    state = _state_of(base)
     state.value, base._value = result, None if owns else result
     state.version += 1
 
@@ -240,7 +285,7 @@ def _write_eagerly(values: list[Any], operands: Sequence[Any], formula: Formula,
 def replace(base: Handle, value: jax.Array) -> None:
     """Give `base`, which is held and writable, a shared value."""
     state = _state_of(base)
-    state.value = base._value = value
+    state.value, base._value = value, None if state.carry else value
     state.version += 1
 
 
@@ -254,6 +299,44 @@ def replace_if_unchanged(base: Handle, old: jax.Array, new: Handle) -> bool:
     return unchanged
 
 
+@contextlib.contextmanager
+def carrying(bases: Sequence[Handle], tracers: Sequence[jax.Array], outer: Any) -> Iterator[None]:
+    """Let a body write to `bases`, which are held and writable in the `outer` trace. All is undone when it ends."""
+    trace, saved = present_trace(), []
+    try:
+        _bodies.add(trace)
+        for base, tracer in zip(bases, tracers, strict=True):
+            state = _state_of(base)
+            saved.append((base, base._value, base._trace, state, state.value, state.carry))
+            carry = state.carry or Carry(threading.get_ident(), state.value, ())
+            state.carry, base._value = carry._replace(enclosing=(*carry.enclosing, outer)), None
+            state.value, base._trace = tracer, trace
+            state.version += 1
+        yield
+    finally:
+        _bodies.discard(trace)
+        for base, shared, made_in, state, value, former in saved:
+            state.value, base._trace = value, made_in
+            state.carry, base._value = former, shared
+            state.version += 1
+
+
+def home_of(x: Handle) -> Any:
+    """The trace in which to read a view: the one that made it, unless a body that began later carries its base."""
+    base = base_of(x)
+    while (source := source_of(base)) is not None:
+        base = base_of(source)
+    carry = base._state and base._state.carry
+    is_carried = carry and carry.thread == threading.get_ident() and x._trace in carry.enclosing
+    return (base if is_carried else x)._trace()
+
+
+def is_writable_here(base: Handle) -> bool:
+    """Whether a write to `base` would stay in the present transformation."""
+    trace = present_trace()
+    return base._trace == trace or (trace == OUTSIDE and not isinstance(peek_buffer(base), Tracer))
+
+
 def check_writable(target: Handle | View) -> bool:
     """Raise if `target` is read-only, or a write would leave the transformation that makes it. Tell if it is eager."""
     view = target if isinstance(target, View) else target._view
@@ -261,11 +344,13 @@ def check_writable(target: Handle | View) -> bool:
         raise ValueError(f"this array is read-only, since {view.refusal}")
     base: Any = target if view is None else view.base
     trace = present_trace()
-    outside = trace == OUTSIDE
-    if base._trace != trace and (not outside or isinstance(peek_buffer(base), Tracer)):
+    if base._trace != trace and not is_writable_here(base):
+        if trace in _bodies:
+            raise NotCarried(base)
         raise RuntimeError(
             "a transformed function cannot write into an Array from outside the transformed function, which includes "
-            "an argument that jax.grad does not differentiate; pass the Array in and return it, use xp.grad, "
-            "or write into a copy made inside"
+            "an argument that jax.grad does not differentiate; pass the Array to a function under xp.jit, use "
+            "xp.loop, xp.loop_while or xp.when in place of jax.lax's loops and cond, use xp.grad, or write into a "
+            "copy made inside"
         )
-    return outside and not jax.config.jax_disable_jit  # type: ignore[attr-defined]
+    return trace == OUTSIDE and not jax.config.jax_disable_jit  # type: ignore[attr-defined]

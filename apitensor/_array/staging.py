@@ -26,3 +26,22 @@ def is_transformed() -> bool:
 def is_staged() -> bool:
     """Whether operations are being gathered into a larger program, as under `jit`. A bare `grad` runs them at once."""
     return is_transformed() and isinstance(jax.device_put(np.False_), Tracer)
+
+
+_REMEDIES: dict[Any, str] = {
+    jax.errors.TracerBoolConversionError: (
+        "Python's if and while cannot decide on a traced value; use @xp.when(condition), xp.where or "
+        "@xp.loop_while(lambda: condition), or name the argument in xp.jit's static_argnames."
+    ),
+    (jax.errors.TracerIntegerConversionError, jax.errors.ConcretizationTypeError): (
+        "A traced value cannot become a Python number; for range(start, stop) use @xp.loop(start, stop), and for a "
+        "shape name the argument in xp.jit's static_argnames."
+    ),
+}
+
+
+def add_remedy(error: Exception) -> None:
+    """If `error` is JAX's for Python's control flow on a tracer, have it open with what to use in its place."""
+    remedy = next((remedy for kinds, remedy in _REMEDIES.items() if isinstance(error, kinds)), None)
+    if remedy and remedy not in str(error):
+        error.args = (f"{remedy}\n{error}",)

@@ -18,6 +18,7 @@ from apitensor._array.eager.dispatch import Operand, apply
 from apitensor._array.execution import put
 from apitensor._array.indexing.access import computed_where_made, view_of
 from apitensor._array.indexing.views import View, part_of, read_only
+from apitensor._array.masked import Masked, under_mask
 from apitensor._array.ownership import derive, is_scalar
 
 
@@ -70,6 +71,8 @@ def astype(x: ArrayLike, dtype: DTypeLike, /, *, copy: bool = True, device: Devi
     """`x` converted to `dtype`. With ``copy=False``, `x` itself if there is nothing to change."""
     dtype = as_dtype("astype", dtype)
     check_device("astype", device)
+    if type(x) is Masked:
+        return under_mask(lambda x: astype(x, dtype), x)
     if not copy and isinstance(x, Array | jax.Array) and x.dtype == dtype and is_on(x, device):
         return x
     result = convert(x, dtype)
@@ -107,7 +110,7 @@ def reinterpret(x: Array, dtype: DTypeLike | None) -> Array:
 
 
 def _dtype_of(function: str, argument: str, source: Any) -> DType:
-    if isinstance(source, Array | jax.Array | np.ndarray | np.generic):
+    if isinstance(source, Array | Masked | jax.Array | np.ndarray | np.generic):
         return source.dtype
     return as_dtype(function, source, argument)
 
@@ -153,6 +156,7 @@ def result_type(*arrays_and_dtypes: Operand | DTypeLike) -> DType:
     """The dtype that arrays, dtypes and Python numbers promote to."""
     if not arrays_and_dtypes:
         raise ValueError("result_type: there are no arguments; give at least one array or dtype")
+    arrays_and_dtypes = tuple(one.dtype if type(one) is Masked else one for one in arrays_and_dtypes)
     return dtypes.common_dtype(
         *[
             as_dtype("result_type", one) if isinstance(one, np.dtype | type | str) else peek("result_type", one)

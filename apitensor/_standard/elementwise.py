@@ -11,6 +11,7 @@ from apitensor._array.dtypes import COMPLEX, INTEGER, SCALAR_RANKS, rank_of
 from apitensor._array.eager.dispatch import Operand, apply, binary, unary, with_constants
 from apitensor._array.indexing.access import view_of
 from apitensor._array.indexing.views import part_of, read_only
+from apitensor._array.masked import Masked, under_mask
 from apitensor._formula import correct_rounding
 from apitensor._standard import elementwise_formulas as formulas
 from apitensor._standard import mixed_integers
@@ -103,6 +104,8 @@ def ceil(x: ArrayLike, /) -> ArrayLike:
 
 def clip(x: ArrayLike, /, min: Operand | None = None, max: Operand | None = None) -> ArrayLike:
     """Each element brought into the range from `min` to `max`. The result keeps the dtype of `x`."""
+    if type(x) is Masked or type(min) is Masked or type(max) is Masked:
+        return under_mask(clip, x, min, max)
     value = peek_array("clip", x)
     dtype, has_min, has_max = value.dtype, min is not None, max is not None
     bounds = [formulas.clip_bound(min, dtype, is_min=True)] if has_min else []
@@ -296,6 +299,8 @@ def positive(x: ArrayLike, /) -> ArrayLike:
 
 def pow(x1: Operand, x2: Operand, /) -> ArrayLike:
     """``x1 ** x2``"""
+    if type(x1) is Masked:
+        return under_mask(pow, x1, x2)
     if type(x2) is int:
         if 0 <= x2 <= LARGEST_UNROLLED_POWER and rank_of(peek_array("pow", x1).dtype) >= INTEGER:
             return unary(formulas.integer_power(x2), x1)

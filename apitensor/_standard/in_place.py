@@ -17,12 +17,15 @@ from apitensor._array.execution import Formula
 from apitensor._array.indexing import read_write
 from apitensor._array.indexing.access import overlaps, store
 from apitensor._array.indexing.views import View
+from apitensor._array.masked import Masked, update_masked
 from apitensor._array.operators import namespace
 from apitensor._standard.elementwise import LARGEST_UNROLLED_POWER
 
 
 def in_place(name: str, x: Array, other: Any) -> Array:
     """Store the namespace's ``name(x, other)`` in `x`, and give `x`. As in NumPy, a scalar gives a new array."""
+    if type(x) is Masked:
+        return update_masked(name, x, other)
     if ownership.is_scalar(x):
         return getattr(namespace, name)(x, other)
     _update(name, x, other)

@@ -13,6 +13,7 @@ from apitensor._array.boundary import ArrayLike, unwrap
 from apitensor._array.dtypes import DType, index_dtype
 from apitensor._array.eager.dispatch import Operand, already_promoted, apply, apply_search
 from apitensor._array.execution import data_dependent_shape
+from apitensor._array.masked import Masked, reduce_masked, under_mask
 from apitensor._standard.indexing import take
 from apitensor._standard.mixed_integers import searching
 from apitensor._standard.statistics import nonempty_axes
@@ -53,6 +54,8 @@ def _count_nonzero(x: jax.Array, *, axes: tuple[int, ...] | None, keepdims: bool
 
 def count_nonzero(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False) -> ArrayLike:
     """How many elements along `axis` are not zero."""
+    if type(x) is Masked:
+        return reduce_masked("count_nonzero", x, axis, keepdims)
     return apply(_count_nonzero, x, axes=as_axes("count_nonzero", axis), keepdims=keepdims, dtype=index_dtype())
 
 
@@ -92,6 +95,8 @@ def _where(condition: jax.Array, x1: jax.Array, x2: jax.Array, *, dtype: DType) 
 
 def where(condition: ArrayLike, x1: Operand, x2: Operand, /) -> ArrayLike:
     """`x1` where `condition` is true, and `x2` elsewhere."""
+    if type(condition) is Masked or type(x1) is Masked or type(x2) is Masked:
+        return under_mask(where, condition, x1, x2)
     if ready := already_promoted("where", (x1, x2)):
         return never_scalar(apply(jnp.where, condition, *ready))
     dtype = promoted_dtype("where", x1, x2)

@@ -29,6 +29,7 @@ from apitensor._array.eager.changing_sizes import summed
 from apitensor._array.eager.dispatch import apply, apply_search
 from apitensor._array.extremes import restore_nan
 from apitensor._array.integer_parts import exact_total
+from apitensor._array.masked import Masked, reduce_masked
 from apitensor._formula.correct_rounding import divide
 from apitensor._standard.data_types import check_keeps_imaginary
 from apitensor._standard.precision import rounded_once
@@ -102,6 +103,8 @@ def _sum(x: jax.Array, *, axes: _Axes, keepdims: bool, dtype: DType) -> jax.Arra
 
 def sum(x: ArrayLike, /, *, axis: Axes = None, dtype: DTypeLike | None = None, keepdims: bool = False) -> ArrayLike:
     """The sum along `axis`. Narrow integers are summed in the default integer width."""
+    if type(x) is Masked:
+        return reduce_masked("sum", x, axis, keepdims, dtype)
     axes, dtype = as_axes("sum", axis), total_dtype("sum", x, dtype)
     if type(x) is Array and x._view is not None and axes != () and not keepdims:  # noqa: SIM102
         if (result := summed(_sum, (x,), axes=axes, keepdims=False, dtype=dtype)) is not None:
@@ -116,6 +119,8 @@ def _prod(x: jax.Array, *, axes: _Axes, keepdims: bool, dtype: DType) -> jax.Arr
 
 def prod(x: ArrayLike, /, *, axis: Axes = None, dtype: DTypeLike | None = None, keepdims: bool = False) -> ArrayLike:
     """The product along `axis`. Narrow integers are multiplied in the default integer width."""
+    if type(x) is Masked:
+        return reduce_masked("prod", x, axis, keepdims, dtype)
     return apply(_prod, x, axes=as_axes("prod", axis), keepdims=keepdims, dtype=total_dtype("prod", x, dtype))
 
 
@@ -126,6 +131,8 @@ def _max(x: jax.Array, *, axes: _Axes, keepdims: bool) -> jax.Array:
 
 def max(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False) -> ArrayLike:
     """The largest element along `axis`, or NaN if there is one."""
+    if type(x) is Masked:
+        return reduce_masked("max", x, axis, keepdims)
     return apply_search(_max, x, axis, axes=as_axes("max", axis), keepdims=keepdims)
 
 
@@ -136,6 +143,8 @@ def _min(x: jax.Array, *, axes: _Axes, keepdims: bool) -> jax.Array:
 
 def min(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False) -> ArrayLike:
     """The smallest element along `axis`, or NaN if there is one."""
+    if type(x) is Masked:
+        return reduce_masked("min", x, axis, keepdims)
     return apply_search(_min, x, axis, axes=as_axes("min", axis), keepdims=keepdims)
 
 
@@ -174,6 +183,8 @@ def _mean(x: jax.Array, *, axes: _Axes, keepdims: bool, eager: bool) -> jax.Arra
 
 def mean(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False) -> ArrayLike:
     """The arithmetic mean along `axis`; NaN where there are no elements."""
+    if type(x) is Masked:
+        return reduce_masked("mean", x, axis, keepdims)
     return apply(_mean, x, axes=as_axes("mean", axis), keepdims=keepdims, eager=not is_tracer(x))
 
 

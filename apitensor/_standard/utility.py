@@ -7,6 +7,7 @@ from apitensor._array.arguments.checks import Axes, as_axes, as_count, as_int, r
 from apitensor._array.array import Array
 from apitensor._array.boundary import ArrayLike
 from apitensor._array.eager.dispatch import apply_promoted, apply_search
+from apitensor._array.masked import Masked, reduce_masked
 from apitensor._standard.precision import rounded_once
 
 
@@ -16,6 +17,8 @@ def _all(x: jax.Array, *, axes: tuple[int, ...] | None, keepdims: bool) -> jax.A
 
 def all(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False) -> ArrayLike:
     """Whether no element along `axis` is zero or false."""
+    if type(x) is Masked:
+        return reduce_masked("all", x, axis, keepdims)
     return apply_search(_all, x, axis, axes=as_axes("all", axis), keepdims=keepdims)
 
 
@@ -25,6 +28,8 @@ def _any(x: jax.Array, *, axes: tuple[int, ...] | None, keepdims: bool) -> jax.A
 
 def any(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False) -> ArrayLike:
     """Whether some element along `axis` is neither zero nor false."""
+    if type(x) is Masked:
+        return reduce_masked("any", x, axis, keepdims)
     return apply_search(_any, x, axis, axes=as_axes("any", axis), keepdims=keepdims)
 
 

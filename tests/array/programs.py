@@ -1,11 +1,16 @@
 """Random programs of views and writes, which run on NumPy and on apitensor alike.
 
 A program is a list of statements on the list `v`, whose first entry is the base. `at` and `span` mark the integers and
-slices that a run may trace, and `keep` takes an export.
+slices that a run may trace, and `keep` takes an export. A nested program also has calls of `jit`, loops and branches,
+each with a list `v` of its own; for NumPy those are plain Python.
 """
 
+import contextlib
+import itertools
 import math
 import random
+import textwrap
+import types
 
 import numpy as np
 
@@ -20,12 +25,44 @@ def _slice(start, size, step):
     return slice(start, None if stop < 0 else stop, step)
 
 
+def _positions(xp, zero):
+    if zero is None or xp is np:
+        return int, _slice
+    return lambda position: zero + position, lambda start, *rest: slices.span(zero + start, *rest)
+
+
+def _loop_while(condition):
+    def run(body):
+        while condition():
+            body()
+
+    return run
+
+
+PYTHON = types.SimpleNamespace(
+    jit=lambda function: function,
+    loop=lambda *bounds: lambda body: [body(i) for i in range(*bounds)],
+    loop_while=_loop_while,
+    when=lambda condition: lambda body: condition and body(),
+)
+
+
+@contextlib.contextmanager
+def _failing(xp, arrays):
+    """What fails in here must have changed nothing, which NumPy cannot promise."""
+    before = [x.copy() for x in arrays] if xp is np else None
+    with contextlib.suppress(ZeroDivisionError):
+        yield
+    for x, old in zip(arrays, before or (), strict=False):
+        x[...] = old
+
+
 def run(program, xp, base, zero=None, export=np.array):
     """Every array and every export, once the program has run. With `zero`, positions are added to it."""
     kept = []
-    names = {"xp": xp, "np": np, "v": [base], "keep": lambda x: kept.append(export(x)), "at": int, "span": _slice}
-    if zero is not None:
-        names |= {"at": lambda position: zero + position, "span": lambda start, *rest: slices.span(zero + start, *rest)}
+    names = {"xp": xp, "np": np, "v": [base], "keep": lambda x: kept.append(export(x)), "itertools": itertools}
+    names |= {"flow": PYTHON if xp is np else xp, "positions": _positions, "failing": _failing}
+    names["at"], names["span"] = _positions(xp, zero)
     for statement in program:
         exec(statement, names)
     return names["v"] + kept
@@ -113,3 +150,58 @@ def random_program(seed, length, *, affine=False):
         arrays = run([statement for statement in program if statement.startswith("v.")], np, DATA.copy())
         program.append(_statement(generator, arrays, affine))
     return program
+
+
+def _masked(generator, arrays, affine):
+    """A statement under a mask, which is traced wherever positions are. Only an affine one ignores the data."""
+    number = generator.randrange(len(arrays))
+    name, shape = f"v[{number}]", arrays[number].shape
+    first = generator.randint(0, len(shape))
+    covered = shape[first : generator.randint(first, len(shape))] if generator.random() < 0.5 else shape[first:]
+    pattern = f"xp.reshape(xp.arange({math.prod(covered)}) + at(0), {covered}) % 3 != 1"
+    key = ":, " * first + pattern if affine or generator.random() < 0.5 else f"{name} > {generator.randrange(17)}"
+    other = f"xp.broadcast_to(xp.asarray({_source(generator, arrays, shape)}, dtype='float32'), {shape})"
+    statements = [f"{name}[{key}] -= {other}[{key}]", f"{name}[{key}] = 1 - {name}[{key}] + {other}[{key}]"]
+    return generator.choice([*statements, f"{name}[...] -= xp.sum({other}[{key}]) {'* 0.5' if affine else '% 5'}"])
+
+
+def _block(generator, arrays, depth, affine):
+    """A call, a loop or a branch, on some of the arrays, which may overlap or be the same."""
+    chosen = [0, *(generator.randrange(len(arrays)) for _ in range(3))]
+    given = "[" + ", ".join(f"v[{number}]" for number in chosen) + "]"
+    lines = _nested(generator, [arrays[number] for number in chosen], generator.randint(2, 4), depth - 1, affine)
+    kind = generator.choice(["jit", "jit", "loop", "loop", "when", *["while"] * (not affine)])
+    fails = kind in ("jit", "loop") and generator.random() < 0.2
+    body = textwrap.indent("\n".join([*lines, *["1 / 0"] * fails]), "    ")
+    trace = "    at, span = positions(xp, 0 * i)\n" * generator.randrange(2)
+    if kind == "jit":
+        code = f"@flow.jit\ndef f(v, i):\n{trace}{body}\n    return v[-1]\nv.append(f({given}, 0))"
+    else:
+        # No search finds what an iterator holds.
+        source = generator.choice([f"lambda w={given}: w", f"itertools.repeat({given}).__next__"])
+        opening = {
+            "loop": f"@flow.loop({generator.choice(['2' if affine else 'at(2)', '2'])}, -1, -2)\ndef _(i, ",
+            "when": f"@flow.when(xp.asarray(at({generator.choice([0, 1, 1])})) > 0)\ndef _(i=xp.asarray(0), ",
+            "while": "n = xp.asarray(0)\n@flow.loop_while(lambda n=n: n < 2)\ndef _(i=n, ",
+        }[kind]
+        code = f"{opening}get={source}):\n    v = list(get())\n{trace}{body}" + "\n    i += 1" * (kind == "while")
+    return f"with failing(xp, v):\n{textwrap.indent(code, '    ')}" if fails else code
+
+
+def _nested(generator, arrays, length, depth, affine, *, exports=False):
+    program = []
+    while len(program) < length:
+        kind = generator.random()
+        if depth and kind < 0.3:
+            statement = _block(generator, arrays, depth, affine)
+        else:
+            statement = (_masked if kind > 0.85 else _statement)(generator, arrays, affine)
+        if exports or not statement.startswith("keep"):
+            program.append(statement)
+            if not statement.startswith("keep"):
+                arrays = run(["v = list(v[0])", statement], np, arrays)
+    return program
+
+
+def nested_program(seed, length, *, affine=False):
+    return _nested(random.Random(seed), [DATA.copy()], length, 2, affine, exports=True)

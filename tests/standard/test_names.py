@@ -15,6 +15,7 @@ from apitensor._standard import conversion
 STRICT_ONLY = {"ArrayAPIStrictFlags", "Device", "ModuleType"}
 BEYOND_THE_STANDARD = {
     *("Array", "bfloat16", "float16", "grad", "value_and_grad", "implementation"),
+    *("jit", "loop", "loop_while", "when"),
     *("allclose", "array_equal", "isclose", "ravel_multi_index", "unravel_index"),
     *("array", "concatenate", "cumprod", "cumsum", "diag", "dot", "einsum", "outer", "ravel", "transpose"),
     *("bincount", "median", "nan_to_num", "pad", "top_k"),

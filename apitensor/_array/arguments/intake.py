@@ -31,6 +31,7 @@ from apitensor._array.execution import is_traced, put
 from apitensor._array.indexing.access import export
 from apitensor._array.indexing.keys import plain
 from apitensor._array.indexing.views import View
+from apitensor._array.masked import Masked, traced_mask_error
 from apitensor._array.ownership import Handle, peek_buffer
 
 
@@ -46,6 +47,8 @@ def peek(function: str, x: Any) -> Any:
         return x
     if isinstance(x, int | float):  # an enum member, say
         return int(x) if isinstance(x, int) else float(x)
+    if type(x) is Masked:
+        raise traced_mask_error()
     raise TypeError(
         f"{function}: an argument is of type {type(x).__name__}; it must be a number or an apitensor, JAX or "
         "NumPy array, so convert it with xp.asarray"
@@ -79,6 +82,12 @@ def is_tracer(x: Any) -> bool:
             return isinstance(peek_buffer(x), Tracer) or (x._view is not None and x._view.may_leave)
         x = value
     return isinstance(x, Tracer)
+
+
+def is_number(x: Any) -> bool:
+    """Whether `x` is a Python number, or what a transformation makes of one."""
+    value = x._value if isinstance(x, Handle) else x
+    return type(x) in SCALAR_RANKS or (isinstance(value, Tracer) and value.weak_type and not value.shape)
 
 
 def is_on(x: Any, device: Device) -> bool:

@@ -10,15 +10,17 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from apitensor._array.arguments.intake import as_operand, peek_array, promoted_dtype
+from apitensor._array.arguments.intake import as_operand, is_number, peek_array, promoted_dtype
 from apitensor._array.array import Array, wrap_result
-from apitensor._array.boundary import ArrayLike
+from apitensor._array.boundary import ArrayLike, unwrap
 from apitensor._array.dtypes import NARROW, SCALAR_RANKS, WIDE, DType, Scalar, common_dtype, rank_of, scalar_as
 from apitensor._array.eager.changing_sizes import elementwise, searched
-from apitensor._array.execution import Formula, call_wide, compiled, name_of
+from apitensor._array.execution import Formula, call_wide, compiled, name_of, weak
 from apitensor._array.host_memory import LENT, snapshot
 from apitensor._array.indexing.access import compute
 from apitensor._array.integer_parts import is_rounded_by
+from apitensor._array.masked import Masked, under_mask
+from apitensor._array.staging import OUTSIDE
 
 Operand: TypeAlias = ArrayLike | Scalar
 
@@ -128,8 +130,12 @@ def unary(formula: Formula, x: Any) -> Any:
         value = x._value
         if value is None:
             return elementwise(formula, (x,))
+        if x._trace is not OUTSIDE and is_number(x):
+            return wrap_result(weak(apply(formula, value)))
         if value.dtype not in WIDE or _x64.value:
             return wrap_result(compiled(formula)(value))
+    elif type(x) is Masked:
+        return under_mask(functools.partial(unary, formula), x)
     return apply(formula, x)
 
 
@@ -159,8 +165,12 @@ def binary(
     Views and guarded buffers go to `careful`, which by default takes `formula` to be elementwise.
     """
     x, other = (x1, x2) if type(x1) is Array else (x2, x1)
-    if type(x) is not Array:
+    if type(x) is not Array or type(other) is Masked:
+        if careful is elementwise and Masked in (type(x1), type(x2)):
+            return under_mask(functools.partial(binary, formula, otherwise=otherwise), x1, x2)
         return _binary_of_any(formula, x1, x2, otherwise)
+    if x._trace is not OUTSIDE and is_number(x1) and is_number(x2):  # `dt / 2` must widen no array that it meets.
+        return wrap_result(weak(_binary_of_any(formula, unwrap(x1), unwrap(x2), otherwise)))
     value = x._value
     dtype = (value if value is not None else x._view or x).dtype
     direct = value is not None and (dtype not in WIDE or _x64.value)

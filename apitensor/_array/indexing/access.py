@@ -165,7 +165,7 @@ def _read_where_made(view: View, trace: Any) -> jax.Array:
 
 def computed_where_made(formula: Formula, x: Handle, options: dict[str, Any]) -> jax.Array:
     """`compute` in the transformation that made `x`, so that the result may be kept for as long as `x` is."""
-    with set_current_trace(x._trace() or find_top_trace(())):
+    with set_current_trace(ownership.home_of(x) or find_top_trace(())):
         return compute(formula, [x], options)
 
 
@@ -179,6 +179,6 @@ def export(x: Any) -> Any:
     version, known = ownership.version_of(view.base), x._exported
     if known is not None and known[0] == version and not known[1].is_deleted():
         return known[1]
-    value = _read_where_made(view, x._trace())
+    value = _read_where_made(view, ownership.home_of(x))
     x._exported = None if isinstance(value, Tracer) or is_lent(peek_buffer(x)) else (version, value)
     return value

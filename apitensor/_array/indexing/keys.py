@@ -11,11 +11,12 @@ from jax.core import Tracer
 
 from apitensor._array.arguments.checks import as_count, as_int
 from apitensor._array.dtypes import bool_, int32
-from apitensor._array.execution import data_dependent_shape, is_traced
+from apitensor._array.execution import is_traced
 from apitensor._array.indexing.access import export
 from apitensor._array.indexing.positions import checked_positions, out_of_range, position_dtype, true_positions
 from apitensor._array.indexing.read_write import Picking, points_shape
 from apitensor._array.indexing.views import Layer, frame
+from apitensor._array.masked import Masked, traced_mask_error
 from apitensor._array.ownership import Handle
 
 # A `Cut` is given as a plain tuple of size, step, axis and origin, which is much quicker to make.
@@ -42,7 +43,7 @@ class Selection(NamedTuple):
     is_element: bool  # it names one element, with integers alone
     picking: Picking | None = None
     points: tuple[Any, ...] = ()
-    is_padded: bool = False  # a traced mask gave the points, so their number means nothing
+    mask: Any = None  # a traced one, which stands in for the points
 
 
 def span(start: Any, size: int, step: int = 1) -> Span:
@@ -83,6 +84,8 @@ def as_entries(key: Any) -> list[Any]:
 def _as_entry(entry: Any) -> Any:
     if type(entry) is Span:
         return entry
+    if type(entry) is Masked:
+        raise traced_mask_error()
     entry = plain(entry)
     if isinstance(entry, list | range) and len(entry) == 0:
         return np.zeros(0, int32)
@@ -111,11 +114,6 @@ def picks(entry: Any) -> bool:
     return hasattr(entry, "dtype") and (entry.ndim > 0 or entry.dtype == bool_)
 
 
-def traced_mask_error() -> TypeError:
-    """The error for a traced mask where the number of true elements matters."""
-    return data_dependent_shape("indexing by a mask", "use xp.where(mask, x, fill); x[mask] = scalar works too")
-
-
 def _check_mask(mask: Any, shape: tuple[int, ...], axis: int) -> None:
     covered = shape[axis : axis + mask.ndim]
     if any(side not in (0, size) for side, size in zip(mask.shape, covered, strict=True)):
@@ -126,7 +124,10 @@ def _bound(bound: Any) -> int | None:
     if bound is None:
         return None
     if isinstance(bound := plain(bound), Tracer):
-        raise IndexError("a slice has a traced bound, so its length is unknown; use slices.span(start, size)")
+        raise IndexError(
+            "a slice has a traced bound, so its length is unknown; use slices.span(start, size) for a fixed length, "
+            "a mask such as x[xp.arange(len(x)) < stop] for any other, or make the bound static"
+        )
     return as_int("an index", "a slice's bound", bound)
 
 
@@ -210,18 +211,18 @@ def parse(entries: list[Any], shape: tuple[int, ...]) -> Selection:
 
 def _with_points(layer: Layer, arrays: list[tuple[Any, int, int]], entries: list[Any]) -> Selection:
     shape = layer.frame.source
-    dtype, is_padded = position_dtype(shape), False
+    dtype, mask = position_dtype(shape), None
     axes: list[int] = []
     points: list[Any] = []
     for entry, axis, first in arrays:
         if is_mask(entry):
             _check_mask(entry, shape, axis)
-            is_padded = is_padded or isinstance(entry, Tracer)
-            if is_padded and len(arrays) > 1:
-                raise traced_mask_error()
-            if entry.ndim == 0:
-                entry = entry.reshape(1) if isinstance(entry, Tracer) else np.reshape(np.asarray(entry), 1)
-            positions = true_positions(entry, dtype)
+            if isinstance(mask := entry, Tracer):
+                if len(arrays) > 1:
+                    raise traced_mask_error()
+                axes += range(first, first + max(mask.ndim, 1))
+                break
+            mask, positions = None, true_positions(entry if entry.ndim else np.reshape(np.asarray(entry), 1), dtype)
         else:
             positions = (checked_positions(entry, shape[axis], axis, dtype),)
         axes += range(first, first + len(positions))
@@ -231,4 +232,4 @@ def _with_points(layer: Layer, arrays: list[tuple[Any, int, int]], entries: list
     places = [place for place, entry in enumerate(entries) if type(entry) is int or hasattr(entry, "dtype")]
     place = 0 if places[-1] - places[0] >= len(places) else axes[0]
     in_range = not any(isinstance(entry, Tracer) for entry, _, _ in arrays)
-    return Selection(layer, False, Picking(tuple(axes), place, in_range), tuple(points), is_padded)
+    return Selection(layer, False, Picking(tuple(axes), place, in_range), tuple(points), mask)

@@ -58,9 +58,7 @@ def checked_positions(positions: Any, size: int, axis: int, dtype: DType) -> Any
 
 
 def true_positions(mask: Any, dtype: DType) -> tuple[Any, ...]:
-    """The coordinates of a mask's true elements. A traced one gives as many as it could, the spare ones outside."""
-    if isinstance(mask, Tracer):
-        return tuple(part.astype(dtype) for part in jnp.nonzero(mask, size=mask.size, fill_value=mask.shape))
+    """The coordinates of a mask's true elements."""
     if mask.size <= _HOST_LIMIT or isinstance(mask, np.ndarray):
         return tuple(positions.astype(dtype) for positions in np.nonzero(np.asarray(mask)))
     with jax.ensure_compile_time_eval(), jax.enable_x64(True):

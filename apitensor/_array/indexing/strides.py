@@ -65,7 +65,7 @@ def simplified(view: View) -> View:
     layers, source = view.layers, view.base.shape
     if not layers or (len(layers) == 1 and layers[0].frame.source == source) or 0 in view.shape or view.may_leave:
         return view
-    if (place := address(layers)) is None:
+    if any(type(start) is not int for x in layers for start in x.starts) or (place := address(layers)) is None:
         return view
     layer = _layer_on(source, view.shape, *place)
     if layer is None and len(layers) > 1:

@@ -16,6 +16,7 @@ from apitensor._array.dtypes import DType
 _CACHED_FRAMES = 4096
 
 # A start is "checked" to be in range, or is traced: that of a "span", or an "index", which may count from the end.
+# A checked one is traced too where it has become an operand of a program.
 Origin = Literal["checked", "span", "index"]
 # What a view takes of each element: "real" or "imag", or the name of a real dtype of the same size, for its bits.
 Part = str
@@ -238,7 +239,7 @@ def may_overlap(source: View, target: View) -> bool:
 
 
 def _disjoint(a: Cut, a_start: Any, b: Cut, b_start: Any) -> bool:
-    if a.origin != "checked" or b.origin != "checked":
+    if type(a_start) is not int or type(b_start) is not int:
         return False
     (a_low, a_high), (b_low, b_high) = sorted((a_start, a_start + a.reach)), sorted((b_start, b_start + b.reach))
     period = math.gcd(*(cut.step for cut in (a, b) if cut.size > 1)) or 1

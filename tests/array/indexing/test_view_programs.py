@@ -10,7 +10,7 @@ from jax import lax
 
 import apitensor as xp
 from apitensor._array import ownership
-from tests.array.programs import DATA, random_program, run
+from tests.array.programs import DATA, nested_program, random_program, run
 from tests.sharding.support import mesh_for, with_several_devices
 
 
@@ -19,33 +19,53 @@ def assert_all_equal(actual, expected, program):
         np.testing.assert_array_equal(np.asarray(ours), theirs, strict=True, err_msg="\n".join(program))
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_eagerly(seed, monkeypatch):
+def cases(first, flat, nested):
+    """Seeds for so many programs of each kind. The nested ones have `xp.jit`, loops, branches and masks."""
+    kinds = [random_program] * flat + [nested_program] * nested
+    return pytest.mark.parametrize(("seed", "make"), list(enumerate(kinds, first)))
+
+
+@cases(0, 10, 4)
+def test_eagerly(seed, make, monkeypatch):
     if seed % 2:
         monkeypatch.setattr(ownership, "SMALLEST_OWNED", 0)  # so that writes reuse the buffer
-    program, exports = random_program(seed, 24), itertools.cycle([jnp.asarray, np.asarray, jax.dlpack.from_dlpack])
+    program, exports = make(seed, 24), itertools.cycle([jnp.asarray, np.asarray, jax.dlpack.from_dlpack])
     actual = run(program, xp, xp.asarray(DATA), export=lambda x: next(exports)(x))
     assert_all_equal(actual, run(program, np, DATA.copy()), program)
 
 
-@pytest.mark.parametrize("seed", range(100, 116))
-def test_under_jit_with_concrete_or_traced_positions(seed):
-    program = random_program(seed, 24)
+@cases(100, 16, 2)
+def test_under_jit_with_concrete_or_traced_positions(seed, make):
+    program = make(seed, 24)
     compiled = jax.jit(lambda x, zero: run(program, xp, x, zero, jnp.asarray))
     assert_all_equal(compiled(xp.asarray(DATA), 0 if seed % 2 else None), run(program, np, DATA.copy()), program)
 
 
-@pytest.mark.parametrize("seed", range(200, 204))
-def test_under_vmap(seed):
-    program, batch = random_program(seed, 20), np.stack([DATA, DATA[::-1] + 1])
+@cases(600, 1, 3)
+def test_under_xp_jit_the_caller_sees_every_write(seed, make, monkeypatch):
+    monkeypatch.setattr(ownership, "SMALLEST_OWNED", 0)
+    program, x = make(seed, 20), xp.asarray(DATA)
+    before, row = np.asarray(x), x[1]
+    actual = xp.jit(lambda x, zero: run(program, xp, x, zero, jnp.asarray))(x, 0 if seed % 2 else None)
+    expected = run(program, np, DATA.copy())
+    assert actual[0] is x
+    assert_all_equal([*actual, row, before], [*expected, expected[0][1], DATA], program)
+    for arrays in (actual, expected):  # What came back aliases as in NumPy.
+        arrays[0][...] += 1
+    assert_all_equal(actual, expected, program)
+
+
+@cases(200, 4, 2)
+def test_under_vmap(seed, make):
+    program, batch = make(seed, 20), np.stack([DATA, DATA[::-1] + 1])
     mapped = jax.jit(jax.vmap(lambda x, zero: run(program, xp, x, zero, jnp.asarray)))
     expected = map(np.stack, zip(*(run(program, np, x.copy()) for x in batch), strict=True))
     assert_all_equal(mapped(xp.asarray(batch), np.zeros(2, "int32") if seed % 2 else None), expected, program)
 
 
-@pytest.mark.parametrize("seed", range(300, 304))
-def test_under_grad(seed):
-    program = random_program(seed, 20, affine=True)
+@cases(300, 4, 2)
+def test_under_grad(seed, make):
+    program = make(seed, 20, affine=True)
 
     def total(space, x, *options):
         results = run(program, space, x, *options)
@@ -60,9 +80,9 @@ def test_under_grad(seed):
     np.testing.assert_array_equal(np.asarray(gradient).ravel(), expected, err_msg="\n".join(program))
 
 
-@pytest.mark.parametrize("seed", range(400, 404))
-def test_in_a_fori_loop(seed):
-    program, expected = random_program(seed, 20), DATA.copy()
+@cases(400, 4, 1)
+def test_in_a_fori_loop(seed, make):
+    program, expected = make(seed, 20), DATA.copy()
     for _ in range(2):
         run(program, np, expected)
     actual = lax.fori_loop(0, 2, lambda i, x: run(program, xp, x, 0 * i, jnp.asarray)[0], xp.asarray(DATA))
@@ -70,10 +90,10 @@ def test_in_a_fori_loop(seed):
 
 
 @with_several_devices
-@pytest.mark.parametrize("seed", range(500, 504))
-def test_on_a_sharded_base(seed):
+@cases(500, 4, 2)
+def test_on_a_sharded_base(seed, make):
     sharding = jax.NamedSharding(mesh_for("automatic"), jax.P("rows"))
-    program, x = random_program(seed, 14), xp.asarray(DATA, device=sharding)
+    program, x = make(seed, 14), xp.asarray(DATA, device=sharding)
 
     def on_shards(x):
         return run(program, xp, x, export=jnp.asarray)

@@ -1,0 +1,1 @@
+"""NumPy programs, compiled: `jit` that writes to its arguments, and loops and branches that write."""
