@@ -6,7 +6,7 @@ so the way that buffers are shared never reaches the file.
 
 import enum
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -51,13 +51,29 @@ class Place(NamedTuple):
             yield from place.split(flat[..., start : start + math.prod(shape)].reshape(stack + shape))
 
 
+class StoredArray(NamedTuple):
+    """An array of an open file."""
+
+    shape: Shape
+    dtype: str
+    read: Callable[[], np.ndarray]
+
+
+class Contents(NamedTuple):
+    """How a class that is no pytree is stored. Only the file knows its arrays, whose paths start from the object."""
+
+    arrays: Callable[[Any], Iterable[tuple[TreePath, np.ndarray]]]
+    restore: Callable[[Any, Mapping[TreePath, StoredArray]], Any]  # (like, arrays) -> a new object, or ValueError
+
+
 class StoredForm(NamedTuple):
-    """How a pytree class is stored. A new one needs no new format version, but every later release must build it."""
+    """How a class is stored. A new one needs no new format version, but every later release must build it."""
 
     name: str  # the `type` of its node in the metadata
     describe: Callable[[Any, Callable[[Any], Json]], Json]  # (container, how to describe a tree) -> the node's fields
     build: Callable[[Json, Callable[[Json], Any]], Any]  # (the node, how to build a tree) -> a container of stand-ins
     places: Callable[[Any, TreePath], list[Place]] | None = None  # (container, its path), unless they are the pytree's
+    contents: Contents | None = None
 
 
 # A family adds its classes when it is imported.
@@ -101,6 +117,10 @@ def by_enum_names(path: TreePath) -> TreePath:
 
 def is_handle(node: Any) -> bool:
     return isinstance(node, Array)
+
+
+def contents_of(leaf: Any) -> Contents | None:
+    return STORED_FORMS[type(leaf)].contents if type(leaf) in STORED_FORMS else None
 
 
 def _places_itself(node: Any) -> bool:

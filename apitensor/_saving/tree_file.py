@@ -1,6 +1,7 @@
 """A tree into a safetensors file, and out of one or several."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +14,7 @@ from apitensor._array.boundary import unwrap
 from apitensor._saving import foreign, leaves, metadata, outline, tensor_file
 from apitensor._saving.metadata import Stored
 from apitensor._saving.tensor_file import TensorFile, UnusableFile
-from apitensor._stored_form import Place, TreePath, by_enum_names, dotted, is_handle, places
+from apitensor._stored_form import Place, StoredArray, TreePath, by_enum_names, contents_of, dotted, is_handle, places
 
 
 def _placed(tree: Any) -> list[tuple[Place, Any]]:
@@ -21,7 +22,10 @@ def _placed(tree: Any) -> list[tuple[Place, Any]]:
 
 
 def write(path: Path, tree: Any) -> None:
-    placed = _placed(tree)
+    placed = []
+    for place, leaf in _placed(tree):
+        contents = contents_of(leaf)
+        placed += [(Place(place.path + own), x) for own, x in contents.arrays(leaf)] if contents else [(place, leaf)]
     for place, leaf in placed:
         leaves.check_storable(repr(dotted(place.path)) if place.path else "tree", leaf)
     tensors: dict[str, np.ndarray] = {}
@@ -118,6 +122,8 @@ def _fill(path: Path, like: Any, stored: dict[Any, Stored], partial: bool, cast:
         raise UnusableFile(path, f"does not fit like: {'; '.join(problems[:3])}{more}")
 
     def leaf(place: Place, target: Any) -> Any:
+        if contents_of(target):
+            return _restored(path, target, place.path, _within(stored, place.path))
         whole: Any = _find(stored, place.path) if place.parts is None else Stored("", shape=target.shape)
         if whole.tensor is None:
             return whole.value
@@ -128,6 +134,30 @@ def _fill(path: Path, like: Any, stored: dict[Any, Stored], partial: bool, cast:
         return leaves.from_host(host, dtype, whole.weak, target)
 
     return jax.tree.unflatten(jax.tree.structure(like, is_leaf=is_handle), itertools.starmap(leaf, _placed(like)))
+
+
+def _within(stored: dict[Any, Stored], root: TreePath) -> dict[TreePath, Stored]:
+    """Our own tensors below ``root``, by their paths from there."""
+    own = ((path, entry) for path, entry in stored.items() if isinstance(path, tuple) and entry.tensor is not None)
+    return {path[len(root) :]: entry for path, entry in own if path[: len(root)] == root}
+
+
+def _restored(path: Path, like: Any, root: TreePath, stored: dict[TreePath, Stored]) -> Any:
+    """An object that is no pytree. It reads its arrays itself, so it need not hold them all at once."""
+
+    def read_array(entry: Stored) -> np.ndarray:
+        _read_into(host := leaves.zeros(entry.shape, entry.dtype), entry.dtype, entry)
+        return host
+
+    contents: Any = contents_of(like)
+    arrays = {own: StoredArray(x.shape, x.dtype, functools.partial(read_array, x)) for own, x in stored.items()}
+    try:
+        return contents.restore(like, arrays)
+    except UnusableFile:
+        raise
+    except ValueError as error:
+        where = f" at {dotted(root)!r}" if root else ""
+        raise UnusableFile(path, f"holds no such {type(like).__name__}{where}: {error}") from None
 
 
 def _read_into(out: np.ndarray, dtype: str, entry: Any) -> None:
@@ -152,7 +182,7 @@ def _expected(like: Any) -> Iterator[tuple[TreePath, Stored]]:
             dtype = leaves.dtype_name(target.dtype)
             weak = place.parts is None and getattr(unwrap(target), "weak_type", False)
             yield from ((path, Stored("", dtype, shape, weak)) for path, shape in place.shapes(target.shape))
-        else:
+        elif not contents_of(target):
             raise TypeError(
                 f"load: like has a leaf of type {type(unwrap(target)).__name__} at {dotted(place.path)!r}; "
                 "it must be an array, a jax.ShapeDtypeStruct, a Python number or a string"
@@ -161,6 +191,8 @@ def _expected(like: Any) -> Iterator[tuple[TreePath, Stored]]:
 
 def _mismatches(like: Any, stored: dict[Any, Stored], partial: bool, cast: bool) -> Iterator[str]:
     taken = set()  # by identity, so that one name of a tied weight is enough
+    for place, target in _placed(like):
+        taken.update(map(id, _within(stored, place.path).values()) if contents_of(target) else ())
     for path, expected in _expected(like):
         taken.add(id(found := _find(stored, path)))
         if found is None:

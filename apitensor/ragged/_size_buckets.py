@@ -27,10 +27,10 @@ _FEWEST_ROWS = 8
 _history = SizeHistory(first=2, calls=256, most=4)
 
 
-def _bucket(size: int, smallest: int, tight: bool) -> int:
-    """The next power of two or, if ``tight``, the next of four steps towards it."""
+def tight_bucket(size: int, smallest: int = _FEWEST_ROWS) -> int:
+    """The next of four steps towards the next power of two."""
     power = bucket_of(size, smallest)
-    step = max(min(power, _FEWEST_ROWS), power // 8) if tight else power
+    step = max(min(power, _FEWEST_ROWS), power // 8)
     return -(-size // step) * step
 
 
@@ -59,7 +59,7 @@ class SizeBuckets:
         self, counted: str, size: int, bytes_each: int, *, smallest: int = _FEWEST_ROWS, tight: bool = False
     ) -> int:
         """The size to compute ``size`` things at. With ``tight``, spare ones take about as long as real ones."""
-        if self._exact or (bucket := _bucket(size, smallest, tight)) == size:
+        if self._exact or not size or (bucket := (tight_bucket if tight else bucket_of)(size, smallest)) == size:
             return size
         copied = size * max(bytes_each, 1)
         is_rounded = copied <= _LARGEST_COPIED if self._sums else _history.is_rare((counted, bucket), size, copied)

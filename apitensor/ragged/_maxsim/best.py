@@ -15,7 +15,7 @@ from apitensor._arithmetic import ceil_div
 from apitensor._array.dtypes import working_dtype
 from apitensor._descriptions.ranking import from_key, to_key
 from apitensor._descriptions.search import PADDING, Search
-from apitensor._primitive.definition import Shape
+from apitensor._primitive.definition import Rules, Shape, define_primitive
 from apitensor._primitive.trees import define_on_trees
 from apitensor.ragged._maxsim import rules, xla
 from apitensor.ragged._offsets import missing_unless
@@ -97,4 +97,36 @@ def _jvp(operands: Sequence[Any], tangents: Sequence[Any], *, k: int, precision:
 
 best_documents = define_on_trees(
     "maxsim_topk", shape=_shapes, xla=_xla, kernel=_kernel, jvp=_jvp, unsupported=rules.why_no_kernel
+)
+
+
+def _largest_shapes(keys: Shape, *, k: int) -> list[Shape]:
+    return [Shape((keys.shape[0], k), dtype) for dtype in (keys.dtype, jnp.int32)]
+
+
+def _largest_kernel(keys: jax.Array, *, k: int) -> list[jax.Array]:
+    from apitensor.pallas.ragged.maxsim import selection
+
+    if k > selection.MOST_SELECTED:
+        return list(lax.top_k(keys, k))
+    return selection.select(keys, lax.broadcasted_iota(jnp.int32, (len(keys), k), 1), jnp.int32(k), k)
+
+
+def _why_no_selection(keys: Shape, *, k: int) -> str | None:
+    from apitensor.pallas.gpu.devices import why_no_kernels
+
+    return why_no_kernels() if keys.dtype == jnp.int32 else "the kernel ranks scores of 32 bits"
+
+
+# The k largest integers of each row and their places, in any order. Of equal ones the first win.
+largest_keys = define_primitive(
+    "largest_keys",
+    Rules(
+        shape=_largest_shapes,
+        xla=lambda keys, *, k: list(lax.top_k(keys, k)),
+        kernel=_largest_kernel,
+        jvp=lambda operands, _, *, k: (largest_keys(*operands, k=k), [None, None]),
+        unsupported=_why_no_selection,
+        multiple_results=True,
+    ),
 )

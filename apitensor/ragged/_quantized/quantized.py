@@ -151,13 +151,18 @@ def quantize(documents: Ragged, *, bits: int = 8) -> Quantized:
     [[7.0, -3.0], [0.0, 0.0]]
     """
     values, offsets = check_sequences("quantize", "documents", documents)
-    if isinstance(bits, bool):
-        raise TypeError(f"quantize: bits is {bits}; it must be one of 8, 4, 1")
-    check_choice("quantize", "bits", bits := as_int("quantize", "bits", bits), _BITS)
+    bits = as_bits("quantize", bits)
     buckets = SizeBuckets(values, offsets, sums=True)
     results = buckets.execute(rounding.quantize, (buckets.rows(values), *buckets.offsets(offsets)), {"bits": bits})
     parts = (wrap_like(resized(x, len(values)), documents.values) for x in results)
     return Quantized.tree_unflatten((bits, values.shape[1]), (*parts, offsets))
+
+
+def as_bits(function: str, bits: Any) -> int:
+    if isinstance(bits, bool):
+        raise TypeError(f"{function}: bits is {bits}; it must be one of 8, 4, 1")
+    check_choice(function, "bits", number := as_int(function, "bits", bits), _BITS)
+    return number
 
 
 def check_quantized(function: str, argument: str, index: Quantized) -> tuple[jax.Array, jax.Array, jax.Array]:

@@ -1,0 +1,1 @@
+"""An index that documents are added to and deleted from."""
