@@ -22,7 +22,7 @@ def _placed(tree: Any) -> list[tuple[Place, Any]]:
 
 
 def write(path: Path, tree: Any) -> None:
-    placed = []
+    placed: list[tuple[Place, Any]] = []
     for place, leaf in _placed(tree):
         contents = contents_of(leaf)
         placed += [(Place(place.path + own), x) for own, x in contents.arrays(leaf)] if contents else [(place, leaf)]
@@ -190,7 +190,7 @@ def _expected(like: Any) -> Iterator[tuple[TreePath, Stored]]:
 
 
 def _mismatches(like: Any, stored: dict[Any, Stored], partial: bool, cast: bool) -> Iterator[str]:
-    taken = set()  # by identity, so that one name of a tied weight is enough
+    taken: set[int] = set()  # by identity, so that one name of a tied weight is enough
     for place, target in _placed(like):
         taken.update(map(id, _within(stored, place.path).values()) if contents_of(target) else ())
     for path, expected in _expected(like):

@@ -1,6 +1,7 @@
 """Batches of sequences of different lengths, and the matching of one against another, with no padding in memory."""
 
 from apitensor.ragged._attention.functions import attention
+from apitensor.ragged._batches import batches
 from apitensor.ragged._concat import concat
 from apitensor.ragged._index import stored as _stored  # noqa: F401 (it registers the stored form)
 from apitensor.ragged._index.index import Index
@@ -17,6 +18,7 @@ __all__ = [
     "Quantized",
     "Ragged",
     "attention",
+    "batches",
     "concat",
     "match_matrix",
     "match_size",

@@ -1,4 +1,4 @@
-"""Values and offsets from lists, lengths and padded batches, and the way back to padding."""
+"""Values and offsets from lists, Arrow columns, lengths and padded batches, and the way back to padding."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,14 +12,13 @@ from apitensor._array.arguments.intake import as_jax, storable
 from apitensor._array.arguments.operands import concrete
 from apitensor._array.boundary import unwrap
 from apitensor._array.dtypes import SCALAR_RANKS, as_dtype
-from apitensor.ragged import _padding
+from apitensor.ragged import _arrow, _padding, _sources
 from apitensor.ragged._offsets import (
     Integers,
     as_capacity,
     as_filler,
     as_integers,
     check_count,
-    check_rows_alike,
     dtype_of_rows,
     offsets_of_lengths,
     on_device,
@@ -40,19 +39,31 @@ def as_rows(function: str, values: Any) -> jax.Array:
 def from_list(arrays: Sequence[Any], capacity: int | None, max_length: int | None, dtype: Any) -> Parts:
     if not arrays:
         raise ValueError("from_list: arrays is empty, so a row has no shape; use Ragged(values, [0]) for no sequences")
-    parts = [x if isinstance(x, np.ndarray) else as_jax("from_list", f"arrays[{i}]", x) for i, x in enumerate(arrays)]
-    for index, part in enumerate(parts):
-        check_ndim("from_list", f"arrays[{index}]", part.shape, 1)
-    check_rows_alike("from_list", "arrays", parts)
-    is_named = dtype is not None
-    dtype = as_dtype("from_list", dtype) if is_named else dtype_of_rows(parts)
+    labels, narrow = [f"arrays[{index}]" for index in range(len(arrays))], dtype is None
+    sequences = [
+        x if type(x) is list else _sources.as_array("from_list", label, x, narrow=narrow)
+        for label, x in zip(labels, arrays, strict=True)
+    ]
     if max_length is not None:
         most = as_count("from_list", "max_length", max_length)
-        parts = [x[:most] if isinstance(x, np.ndarray) else resized(x, min(len(x), most)) for x in parts]
-    if is_named:
+        sequences = [resized(x, min(len(x), most)) if isinstance(x, jax.Array) else x[:most] for x in sequences]
+    parts = _sources.as_parts("from_list", labels, sequences, narrow=narrow)
+    if dtype is None:
+        dtype = dtype_of_rows(parts)
+    else:
+        dtype = as_dtype("from_list", dtype)
         parts = [storable("from_list: dtype", x, dtype) if len(x) else x for x in parts]
-    offsets = np.cumsum([0, *map(len, parts)])
+    offsets = np.cumsum([0, *map(len, sequences)])
     return joined("from_list", parts, as_capacity("from_list", capacity, int(offsets[-1])), dtype), offsets
+
+
+def from_arrow(column: Any, capacity: int | None) -> Parts:
+    values, lengths = zip(*_arrow.chunks("from_arrow", column), strict=True)
+    labels = [f"the chunk from row {first} on" for first in np.cumsum([0, *map(len, lengths[:-1])])]
+    filled = [index for index, rows in enumerate(values) if len(rows)] or [0]
+    parts = _sources.with_rows_alike("from_arrow", [labels[i] for i in filled], [values[i] for i in filled])
+    offsets = np.cumsum(np.concatenate([[0], *lengths]), dtype=np.int64)
+    return joined("from_arrow", parts, as_capacity("from_arrow", capacity, int(offsets[-1])), parts[0].dtype), offsets
 
 
 def from_lengths(values: Any, lengths: Any) -> Parts:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -11,10 +12,10 @@ from jax.tree_util import GetAttrKey
 
 from apitensor._array.arguments.intake import as_jax
 from apitensor._array.boundary import ArrayLike, read_only_like, unwrap, updated_in_place, wrap_like
-from apitensor._array.dtypes import SCALAR_RANKS, as_dtype
-from apitensor._array.execution import keeping_width
+from apitensor._array.dtypes import SCALAR_RANKS, DType, as_dtype
+from apitensor._array.execution import is_traced, keeping_width
 from apitensor._stored_form import STORED_FORMS, StoredForm
-from apitensor.ragged import _building
+from apitensor.ragged import _arrow, _building
 from apitensor.ragged._offsets import (
     as_integers,
     check_offsets,
@@ -27,7 +28,7 @@ from apitensor.ragged._offsets import (
     sequence_index,
 )
 from apitensor.ragged._resize import block, lengths_of
-from apitensor.ragged._segments import arithmetic, editing, pooling
+from apitensor.ragged._segments import arithmetic, editing, pooling, within
 from apitensor.ragged._segments.rows import Rows
 
 IntegersLike: TypeAlias = ArrayLike | Sequence[int]
@@ -73,15 +74,29 @@ class Ragged:
     @classmethod
     def from_list(
         cls,
-        arrays: Iterable[ArrayLike],
+        arrays: Iterable[Any],
         *,
         capacity: int | None = None,
         max_length: int | None = None,
         dtype: Any = None,
     ) -> Ragged:
-        """One sequence for each array, cut to ``max_length``. ``capacity`` is exact by default; spare rows are 0."""
+        """One sequence for each list or array, of any library, cut to ``max_length``.
+
+        ``capacity`` is exact by default, and spare rows are 0. Dtypes are as `xp.asarray` gives them.
+
+        >>> Ragged.from_list([[1, 2, 3], [], [4]], max_length=2).tolist()
+        [[1, 2], [], [4]]
+        """
         arrays = list(arrays)
         return cls._of(_building.from_list(arrays, capacity, max_length, dtype), *arrays)
+
+    @classmethod
+    def from_arrow(cls, column: Any, *, capacity: int | None = None) -> Ragged:
+        """One sequence for each list of an Arrow array, chunked or not. It may hold no null.
+
+        Lists within those lists become the axes of a row, so they must be equally long.
+        """
+        return cls._of(_building.from_arrow(column, capacity))
 
     @classmethod
     def from_lengths(cls, values: ArrayLike, lengths: IntegersLike) -> Ragged:
@@ -114,6 +129,11 @@ class Ragged:
     def _rows(self, function: str, argument: str = "the offsets") -> Rows:
         return Rows.checked(function, as_jax(function, "values", self._values), unwrap(self._offsets), argument)
 
+    def _on_host(self, function: str) -> tuple[np.ndarray, np.ndarray]:
+        if is_traced(rows := self._rows(function)):
+            raise TypeError(f"{function}: the sequences are traced; call it outside jit and the other transformations")
+        return np.asarray(rows.values), np.asarray(rows.offsets)
+
     @updated_in_place
     def values(self) -> Any:
         """The rows of all the sequences, and then the spare ones."""
@@ -133,6 +153,11 @@ class Ragged:
     def capacity(self) -> int:
         """The number of rows, the spare ones included."""
         return self._values.shape[self._offsets.ndim - 1]
+
+    @property
+    def dtype(self) -> DType:
+        """That of the values."""
+        return self._values.dtype
 
     @property
     def segment_ids(self) -> Any:
@@ -186,6 +211,27 @@ class Ragged:
         """
         return wrap_like(_building.to_padded(unwrap(self._values), self._offsets, width, fill), self._values, fill)
 
+    def tolist(self) -> list[list[Any]]:
+        """The sequences as nested lists of Python numbers."""
+        values, offsets = self._on_host("tolist")
+        return [values[start:end].tolist() for start, end in itertools.pairwise(offsets.tolist())]
+
+    def to_arrow(self) -> Any:
+        """The sequences as a ``pyarrow.ListArray``, with a list of fixed size for each axis of a row."""
+        return _arrow.to_column(*self._on_host("to_arrow"))
+
+    def filter(self, keep: Ragged | ArrayLike) -> Ragged:
+        """The rows of each sequence for which ``keep`` is true, at the same capacity.
+
+        ``keep`` has a boolean for each row: it is a `Ragged` of equal offsets, or an array of ``capacity``.
+
+        >>> r = Ragged.from_list([[1, 0, 3], [0]])
+        >>> r.filter(r != 0).tolist()
+        [[1, 3], []]
+        """
+        flags = keep._rows("filter", "the offsets of keep") if isinstance(keep, Ragged) else keep
+        return self._of(within.filtered(self._rows("filter"), flags), self._values, getattr(keep, "_values", keep))
+
     def take(self, ids: IntegersLike, *, capacity: int | None = None) -> Ragged:
         """The sequences that ``ids`` names, repeats too. An id of -1 is padding, and gives an empty sequence.
 
@@ -220,6 +266,14 @@ class Ragged:
         """The smallest in each sequence, for each feature. By default an empty one gives the dtype's highest value."""
         return wrap_like(pooling.reduce("min", self._rows("min"), empty), self._values, empty)
 
+    def argmax(self) -> Any:
+        """The place in each sequence of its first largest row or NaN, for each feature, as int32; -1 if it is empty."""
+        return wrap_like(pooling.place_of_extreme("max", self._rows("argmax")), self._values)
+
+    def argmin(self) -> Any:
+        """Like `argmax`, for the smallest."""
+        return wrap_like(pooling.place_of_extreme("min", self._rows("argmin")), self._values)
+
     def softmax(self) -> Ragged:
         """The softmax along each sequence, for each feature.
 
@@ -240,6 +294,9 @@ class Ragged:
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
     __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
     __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
+    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", reflected=True)
+    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", reflected=True)
+    __pow__, __rpow__ = _operator("pow"), _operator("pow", reflected=True)
     __and__, __rand__ = _operator("bitwise_and"), _operator("bitwise_and", reflected=True)
     __or__, __ror__ = _operator("bitwise_or"), _operator("bitwise_or", reflected=True)
     __xor__, __rxor__ = _operator("bitwise_xor"), _operator("bitwise_xor", reflected=True)
@@ -260,6 +317,9 @@ class Ragged:
     def __neg__(self) -> Ragged:
         return self._with(arithmetic.unary("negative", self._rows("negative")))
 
+    def __abs__(self) -> Ragged:
+        return self._with(arithmetic.unary("abs", self._rows("abs")))
+
     def __matmul__(self, w: ArrayLike, /) -> Ragged:
         """Each row times a matrix or a vector."""
         return self._with(arithmetic.matmul(self._rows("matmul"), w), w)
@@ -271,12 +331,34 @@ class Ragged:
         """One sequence for an integer; a `Ragged` for a slice, ids or a mask. Index and offsets must be concrete.
 
         Only Python's integers and slices count from the end: in an array of ids, -1 is padding, which `take` accepts.
+
+        A second index works within each sequence, and also traced. ``r[:, a:b]`` is a `Ragged` of the same capacity,
+        and ``r[:, i]`` an array ``[B, ...]``. A sequence with no place ``i`` raises, or if traced gives NaN for itself.
+
+        >>> r = Ragged.from_list([[1, 2, 3], [4]])
+        >>> r[:, 1:].tolist(), r[:, -1].tolist()
+        ([[2, 3], []], [3, 4])
         """
+        if isinstance(index, tuple):
+            return self._within(index)
         if (ids := selected_ids("Ragged", index, self._offsets)) is not None:
             return self.take(ids)
         index = sequence_index("Ragged", index, self._offsets)
         start, end = np.asarray(self._offsets)[index : index + 2].tolist()
         return block(self._values, start, end, (end - start, *self._values.shape[1:]))
+
+    def _within(self, index: tuple[Any, ...]) -> Any:
+        if len(index) != 2:
+            raise IndexError(
+                f"Ragged: there are {len(index)} indices; there may be one for the sequences and one within them. "
+                "For the axes of a row, use r.map(lambda rows: rows[:, ...])"
+            )
+        chosen = self if isinstance(index[0], slice) and index[0] == slice(None) else self[index[0]]
+        if not isinstance(chosen, Ragged):
+            return chosen[index[1]]
+        if isinstance(index[1], slice):
+            return self._of(within.sliced(chosen._rows("Ragged"), index[1]), chosen._values)
+        return wrap_like(within.pick(chosen._rows("Ragged"), index[1]), chosen._values)
 
     def __repr__(self) -> str:
         return f"Ragged(values={self._values!r}, offsets={self._offsets!r})"

@@ -191,7 +191,7 @@ def test_an_in_place_operator_on_a_part_works_or_changes_nothing():
     plain = Ragged(jnp.ones(2), [0, 2])
     with pytest.raises(AttributeError, match="with_values"):
         plain.values *= 2
-    with pytest.raises(AttributeError):
+    with pytest.raises(ValueError, match="read-only"):
         r.offsets *= 2
     assert (plain.values.tolist(), r.offsets.tolist()) == ([1, 1], [0, 2])
 

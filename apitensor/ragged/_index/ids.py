@@ -15,9 +15,9 @@ def as_id(function: str, argument: str, value: Any) -> Id:
     """A boolean is refused, so that a mask is not taken for the ids 0 and 1."""
     if isinstance(value, str):
         return str.__str__(value)  # of a subclass too, such as NumPy's or an enum
-    if getattr(value, "ndim", None) == 0:
+    if (ndim := getattr(value, "ndim", None)) == 0:
         value = value.item()
-    if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "ndim", 0):
+    if isinstance(value, bool) or not hasattr(value, "__index__") or ndim:
         raise TypeError(f"{function}: {argument} is {value!r}; an id must be an integer or a string")
     return operator.index(value)
 

@@ -89,7 +89,8 @@ def _located(search: Launched, count: int) -> list[np.ndarray]:
 
 def _operands(pieces: list[Piece], allowed: np.ndarray | None, is_few: bool) -> tuple[np.ndarray, Any, list[Any]]:
     """For one device: where each piece's places start, the candidates or None, and each piece's documents and mask."""
-    documents, masks = [_as_documents(piece) for piece in pieces], [piece.tables[1] for piece in pieces]
+    documents = [_as_documents(piece) for piece in pieces]
+    masks: list[Any] = [piece.tables[1] for piece in pieces]
     sizes, candidates = [piece.slots for piece in pieces], None
     if allowed is not None:
         chosen = [slots[piece.lengths[slots] > 0] for piece in pieces for slots in [piece.slots_of(allowed)]]

@@ -76,7 +76,8 @@ def _restore(like: Index, stored: Mapping[TreePath, StoredArray]) -> Index:
         raise ValueError("its rows are cut within a document")
     index._pieces.use(row_format)
     index._pieces.reserve(lengths)
-    for block, first, end in zip([[], *blocks], [0, *ends], ends, strict=False):  # Empty documents may come first.
+    blocks.insert(0, [])  # Empty documents may come before any row.
+    for block, first, end in zip(blocks, [0, *ends[:-1]], ends, strict=True):
         index._append(ids[first:end], lengths[first:end], rows.reader_of([entry.read() for entry in block]))
     if len(index) != len(ids) or len(index._serials) != len(ids):
         raise ValueError("an id comes twice")

@@ -119,7 +119,7 @@ def _why_no_selection(keys: Shape, *, k: int) -> str | None:
 
 
 # The k largest integers of each row and their places, in any order. Of equal ones the first win.
-largest_keys = define_primitive(
+largest_keys: Callable[..., Any] = define_primitive(
     "largest_keys",
     Rules(
         shape=_largest_shapes,

@@ -12,7 +12,7 @@ from apitensor._array.array import wrap
 from apitensor._array.boundary import unwrap
 from apitensor._array.dtypes import INTEGER, DType, bool_, floating_dtype, rank_of
 from apitensor._primitive.report import report_unless
-from apitensor._standard import elementwise_formulas
+from apitensor._standard import elementwise, elementwise_formulas
 from apitensor.ragged._offsets import map_rows, missing_unless, offsets_hold, report_offsets
 from apitensor.ragged._resize import resized
 from apitensor.ragged._segments.rows import Rows
@@ -56,6 +56,8 @@ def with_constant(name: str, rows: Rows, other: Any, *, reflected: bool) -> jax.
     _check_rows_broadcast(name, row, shape)
     if name in _COMPARISONS:
         return _compare(name, rows, other)
+    if name == "pow" and not reflected and type(other) is int and other <= elementwise.LARGEST_UNROLLED_POWER:
+        return rows.run(_power, exponent=other)
     dtype = _result_dtype(name, rows.values, other)
     other = as_jax(name, "the other operand", as_operand(name, unwrap(other), dtype))
     return rows.run(_with_constant, other, name=name, dtype=dtype, reflected=reflected)
@@ -69,7 +71,8 @@ def _compare(name: str, rows: Rows, other: Any) -> jax.Array:
     return resized(buckets.execute(_unary, (flags, offsets), {"name": "astype", "dtype": bool_}), len(rows.values))
 
 
-def with_rows(name: str, rows: Rows, other: Rows) -> jax.Array:
+def check_same_offsets(name: str, rows: Rows, other: Rows) -> None:
+    """As far as the host knows them."""
     if rows.sequences != other.sequences:
         raise ValueError(
             f"{name}: the operands hold {rows.sequences} and {other.sequences} sequences; they must be equal"
@@ -83,6 +86,10 @@ def with_rows(name: str, rows: Rows, other: Rows) -> jax.Array:
         raise ValueError(
             f"{name}: the operands have offsets[{at}] {rows.known[at]} and {other.known[at]}; they must be equal"
         )
+
+
+def with_rows(name: str, rows: Rows, other: Rows) -> jax.Array:
+    check_same_offsets(name, rows, other)
     _check_rows_broadcast(name, rows.values.shape[1:], other.values.shape[1:])
     buckets = SizeBuckets(*rows[:2], *other[:2])
     operands = buckets.rows(rows.values), buckets.rows(other.values), *buckets.offsets(rows.offsets, other.offsets)
@@ -101,7 +108,7 @@ def matmul(rows: Rows, w: Any) -> jax.Array:
 
 
 def unary(name: str, rows: Rows, dtype: DType | None = None) -> jax.Array:
-    """``negative``, ``bitwise_invert`` or ``astype``."""
+    """``negative``, ``abs``, ``bitwise_invert`` or ``astype``."""
     return rows.run(_unary, name=name, dtype=dtype or _result_dtype(name, rows.values))
 
 
@@ -112,7 +119,8 @@ def _mapped(name: str, function: Any, values: Any, offsets: jax.Array) -> jax.Ar
 
 
 def _formula(name: str) -> Any:
-    return elementwise_formulas.divide if name == "divide" else getattr(jnp, name)
+    is_own = name in ("abs", "divide", "floor_divide", "remainder")  # The namespace departs from JAX in these.
+    return getattr(elementwise_formulas if is_own else jnp, name)
 
 
 def _of_rank(values: jax.Array, rank: int) -> jax.Array:
@@ -120,7 +128,11 @@ def _of_rank(values: jax.Array, rank: int) -> jax.Array:
 
 
 def _unary(values: jax.Array, offsets: jax.Array, *, name: str, dtype: DType) -> jax.Array:
-    return _mapped(name, (lambda x: x.astype(dtype)) if name == "astype" else getattr(jnp, name), values, offsets)
+    return _mapped(name, (lambda x: x.astype(dtype)) if name == "astype" else _formula(name), values, offsets)
+
+
+def _power(values: jax.Array, offsets: jax.Array, *, exponent: int) -> jax.Array:
+    return _mapped("pow", lambda x: elementwise.pow(x, exponent), values, offsets)
 
 
 def _with_constant(values: Any, offsets: Any, other: jax.Array, *, name: str, dtype: DType, reflected: bool) -> Any:

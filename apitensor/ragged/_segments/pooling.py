@@ -20,7 +20,7 @@ from apitensor._array.dtypes import (
 from apitensor._array.execution import is_traced
 from apitensor._array.integer_parts import exact_total
 from apitensor._array.staging import is_staged, is_transformed
-from apitensor.ragged._offsets import as_filler, offsets_hold, per_row, report_offsets
+from apitensor.ragged._offsets import as_filler, missing_unless, offsets_hold, per_row, report_offsets
 from apitensor.ragged._resize import resized
 from apitensor.ragged._segments import rules
 from apitensor.ragged._segments.formulas import Kind, Softmax, mean_of_total
@@ -83,6 +83,19 @@ def _reduce(values: Any, offsets: jax.Array, *empty: jax.Array, kind: Kind, eage
         is_empty = (jnp.diff(offsets) == 0) & offsets_hold(offsets, len(values))
         result = jnp.where(per_row(is_empty, result), empty[0].astype(result.dtype), result)
     return in_rows_like(result, values)
+
+
+def place_of_extreme(kind: Kind, rows: Rows) -> jax.Array:
+    _check_real(f"arg{kind}", rows.values)
+    return rows.run(_place_of_extreme, per_sequence=True, kind=kind)
+
+
+def _place_of_extreme(values: jax.Array, offsets: jax.Array, *, kind: Kind) -> jax.Array:
+    report_offsets(f"arg{kind}", "the offsets", offsets, len(values))
+    matrix = lax.stop_gradient(as_matrix(values))
+    _, winners = rules.reduce(matrix, offsets, kind=kind, dtype=values.dtype, with_winners=True)
+    places = jnp.where(jnp.diff(offsets)[:, None] > 0, winners - offsets[:-1, None], -1)
+    return in_rows_like(missing_unless(offsets_hold(offsets, len(values)), places), values)
 
 
 def softmax(kind: Softmax, rows: Rows) -> jax.Array:

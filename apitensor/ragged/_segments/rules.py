@@ -15,7 +15,7 @@ from apitensor._array.dtypes import BOOLEAN, NARROW, REAL, DType, rank_of
 from apitensor._descriptions.pairs import MOST_ENTRIES
 from apitensor._primitive.definition import Rules, Shape, define_primitive, jvp_through
 from apitensor._primitive.sharding import Axes
-from apitensor.ragged._offsets import grouped, map_rows
+from apitensor.ragged._offsets import grouped, map_rows, take_rows
 from apitensor.ragged._segments import formulas, xla
 from apitensor.ragged._segments.formulas import Kind, Slope, Softmax
 
@@ -197,3 +197,24 @@ def _move_transpose(cotangent: jax.Array, operands: Sequence[Any], *, back: bool
 # (values, their offsets, the result's offsets, perhaps ids): sequence j gets the rows of sequence `ids[j]`, or else of
 # sequence j, as far as both reach, and then zeros.
 move: Callable[..., Any] = _define("move", _move, _rows_like, jvp=_linear(lambda: move), transpose=_move_transpose)
+
+
+def _rearrange(_: Any, values: jax.Array, sources: jax.Array, destinations: jax.Array) -> jax.Array:
+    sources = lax.optimization_barrier(sources)  # or XLA would work them out anew for each column
+    return take_rows(values, sources, sources >= 0)
+
+
+def _rearrange_transpose(cotangent: jax.Array, operands: Sequence[Any]) -> list[Any]:
+    return _only_first(rearrange(cotangent, operands[2], operands[1]), operands)
+
+
+# (values, the source of each row of the result, the destination of each of their own rows): -1 stands for none, and
+# gives zeros. No row is taken twice, so the transpose is a gather too, where JAX's own would be a slower scatter.
+rearrange: Callable[..., Any] = _define(
+    "rearrange",
+    _rearrange,
+    lambda values, sources, destinations: _rows_like(values, capacity=len(sources)),
+    kernel=None,
+    jvp=_linear(lambda: rearrange),
+    transpose=_rearrange_transpose,
+)
