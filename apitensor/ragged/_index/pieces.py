@@ -189,4 +189,4 @@ class Pieces:
         # An empty slot costs a search little, and running out of slots compiles it again.
         expected = capacity * np.count_nonzero(lengths) // max(total, 1)
         slots = int(expected + expected // 16 + 4 * expected**0.5) + 1
-        return capacity, round_up(slots, max(_SLOT_GROUP, bucket_of(slots) // 16))
+        return capacity, round_up(slots, max(_SLOT_GROUP, bucket_of(slots) // 64))
