@@ -1,14 +1,17 @@
-"""Four BERT layers on `Ragged` against the same layers padded. Only attention differs between the two."""
+"""Four BERT layers on `Ragged` and `nn`, against the same layers padded, in plain JAX.
+
+A third model takes only its attention from apitensor, which shows how much of the gain is attention's.
+"""
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from apitensor import ragged
+from apitensor import nn, ragged
 from apitensor.ragged import Ragged
 from benchmarks.inputs import workloads
 from benchmarks.measuring.harness import Case, Contender, and_gradient, relative_error, to_float64
@@ -18,20 +21,28 @@ _DTYPE = jnp.dtype("bfloat16" if ON_GPU else "float32")
 _LAYERS, _HEADS = 4, 12
 
 
-def _norm(x: jax.Array) -> jax.Array:
-    return jax.nn.standardize(x.astype(jnp.float32), algorithm="stable").astype(x.dtype)
+class _Parts(NamedTuple):
+    add_and_norm: Callable[..., Any]  # (x, residual)
+    gelu: Callable[..., Any]  # (x, bias)
 
 
-def _encode(layers: Any, x: jax.Array, attend: Callable[..., jax.Array]) -> jax.Array:
+_OURS = _Parts(lambda x, r: nn.layer_norm(x, residual=r), lambda x, bias: nn.gelu(x, bias=bias, approximate=True))
+_PLAIN = _Parts(
+    lambda x, r: jax.nn.standardize((x + r).astype(jnp.float32), algorithm="stable").astype(x.dtype),
+    lambda x, bias: jax.nn.gelu(x + bias),
+)
+
+
+def _encode(layers: Any, x: jax.Array, attend: Callable[..., jax.Array], parts: _Parts = _PLAIN) -> jax.Array:
     for fused, output, up, down in layers:
         q, k, v = (part.reshape(*x.shape[:-1], _HEADS, -1) for part in jnp.split(x @ fused[0] + fused[1], 3, axis=-1))
-        x = _norm(x + attend(q, k, v).reshape(x.shape) @ output[0] + output[1])
-        x = _norm(x + jax.nn.gelu(x @ up[0] + up[1]) @ down[0] + down[1])
+        x = parts.add_and_norm(attend(q, k, v).reshape(x.shape) @ output[0] + output[1], x)
+        x = parts.add_and_norm(parts.gelu(x @ up[0], up[1]) @ down[0] + down[1], x)
     return x
 
 
-def _packed(layers: Any, x: jax.Array, offsets: jax.Array) -> jax.Array:
-    return _encode(layers, x, lambda *qkv: ragged.attention(*(Ragged(part, offsets) for part in qkv)).values)
+def _packed(parts: _Parts, layers: Any, x: jax.Array, offsets: jax.Array) -> jax.Array:
+    return _encode(layers, x, lambda *qkv: ragged.attention(*(Ragged(part, offsets) for part in qkv)).values, parts)
 
 
 def _padded(layers: Any, x: jax.Array, lengths: jax.Array) -> jax.Array:
@@ -67,8 +78,10 @@ def _contenders(width: int, with_gradient: bool) -> Iterator[Contender]:
         return max(map(relative_error, (y.reshape(-1, width)[: lengths[0]] for y in found), expected))
 
     longest = -(-int(lengths.max()) // 8) * 8
+    packed = cotangent.values, layers, x.values, x.offsets
     for label, function, (upstream, *arguments) in [
-        ("apitensor", _packed, (cotangent.values, layers, x.values, x.offsets)),
+        ("apitensor", functools.partial(_packed, _OURS), packed),
+        ("apitensor, attention alone", functools.partial(_packed, _PLAIN), packed),
         ("padded", _padded, (cotangent.to_padded(longest), layers, x.to_padded(longest), x.lengths)),
     ]:
         if with_gradient:
