@@ -15,6 +15,7 @@ from scipy import special
 
 from apitensor import nn
 from benchmarks.families.slices import random
+from benchmarks.inputs.workloads import held_out
 from benchmarks.measuring.harness import (
     Case,
     Contender,
@@ -30,7 +31,9 @@ from benchmarks.models.language_model import plain_cross_entropy
 from benchmarks.models.nn_blocks import DTYPE
 
 _ROWS = 16_384 if ON_GPU else 512
-_WIDTHS = {50_257: 768, 128_256: 2048} if ON_GPU else {50_257: 64}  # by the number of classes
+_HELD_OUT = held_out("losses", range(20_000, 100_000), range(512, 1537, 128))
+# By the number of classes.
+_WIDTHS = {50_257: 768, 128_256: 2048, _HELD_OUT[0]: _HELD_OUT[1]} if ON_GPU else {50_257: 64}
 _TOLERANCE, _CHECKED_ROWS = 1e-2 if ON_GPU else 2e-5, 8
 
 

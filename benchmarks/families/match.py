@@ -128,8 +128,8 @@ def _pooling_contenders(name: str, dtype: str) -> Iterator[Contender]:
 
 def cases() -> Iterator[Case]:
     variants = [("bfloat16", False), ("bfloat16", True), ("float32", False)][0 if ON_GPU else 2 :]
-    for name in ("search", "documents", "uniform", "word vectors"):
-        for dtype, awkward in variants[-1:] if name == "word vectors" else variants:
+    for name in ("search", "documents", "uniform", "word vectors", workloads.HELD_OUT):
+        for dtype, awkward in {"word vectors": variants[-1:], workloads.HELD_OUT: variants[:1]}.get(name, variants):
             x_lengths, y_lengths, width, channels = _workload(name, awkward)
             rows, entries = int(x_lengths.sum() + y_lengths.sum()), channels * int(x_lengths @ y_lengths)
             for direction, passes in (("forward", 1), ("gradient", 2)):

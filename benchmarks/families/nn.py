@@ -14,6 +14,7 @@ import numpy as np
 
 from apitensor import nn
 from benchmarks.families.slices import random
+from benchmarks.inputs.workloads import HELD_OUT, held_out
 from benchmarks.measuring.harness import Case, Contender, installed, relative_error, to_torch, torch_on_this_device
 from benchmarks.measuring.timing import ON_GPU
 from benchmarks.models import nn_blocks
@@ -168,6 +169,10 @@ def cases() -> Iterator[Case]:
                         TOLERANCE[dtype],
                         bytes=int(sum(map(np.prod, moved))) * jnp.dtype(dtype).itemsize,
                     )
+    if ON_GPU:
+        rows, columns = held_out("nn", range(8000, 30_000), range(2048, 8193, 256))
+        contenders = functools.partial(_contenders, "bias + gelu", (rows, columns), "bfloat16", False, True)
+        yield Case(f"bias + gelu, {HELD_OUT}", contenders, TOLERANCE["bfloat16"], bytes=4 * rows * columns)
     tolerance = 4e-2 if ON_GPU else 1e-4
     for rows in (16384, 512, 64) if ON_GPU else (64,):
         for kind in ("GELU", "SwiGLU"):

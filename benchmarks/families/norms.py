@@ -13,6 +13,7 @@ from jax import lax
 
 from apitensor import nn
 from benchmarks.families.slices import random
+from benchmarks.inputs.workloads import held_out
 from benchmarks.measuring.harness import (
     Case,
     Contender,
@@ -25,7 +26,8 @@ from benchmarks.measuring.harness import (
 from benchmarks.measuring.timing import ON_GPU
 from benchmarks.models.nn_blocks import DTYPE, float32_inside, in_float64
 
-_SHAPES = [(131_072, 384), (131_072, 768), (32_768, 4096)] if ON_GPU else [(4096, 768)]
+_HELD_OUT = tuple(held_out("norms", range(30_000, 100_000), range(512, 3073, 64)))
+_SHAPES = [(131_072, 384), (131_072, 768), (32_768, 4096), _HELD_OUT] if ON_GPU else [(4096, 768)]
 _TOLERANCE, _CHECKED_ROWS = 8e-3 if ON_GPU else 2e-5, 16
 
 

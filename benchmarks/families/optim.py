@@ -29,7 +29,7 @@ from benchmarks.models import optim_transformer as transformer
 
 TOLERANCE = 1e-3
 TOLERANCE_IN_8_BITS = 0.09  # from one code to the next
-REGULAR_TREES = [tree for tree in TREES if "awkward" not in tree]
+REGULAR_TREES = ["gpt2", "resnet50", "adapters"]
 
 _ARGUMENTS: dict[str, dict[str, Any]] = {
     "adamw": {"eps": EPS, "weight_decay": WEIGHT_DECAY},

@@ -175,7 +175,7 @@ def _contenders(name: str, operation: str, with_gradient: bool) -> Iterator[Cont
 
 
 def cases() -> Iterator[Case]:
-    for name in ("long", "short", "skewed"):
+    for name in ("long", "short", "skewed", workloads.HELD_OUT):
         lengths, width = _workload(name)
         rows = int(lengths.sum())
         for operation in OPERATIONS:

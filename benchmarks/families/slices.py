@@ -16,6 +16,7 @@ from jax import lax
 import apitensor as xp
 from apitensor import slices
 from apitensor.slices import span, view
+from benchmarks.inputs.workloads import HELD_OUT, held_out
 from benchmarks.measuring.harness import Case, Contender, relative_error, to_float64, to_torch, torch_on_this_device
 from benchmarks.measuring.timing import ON_GPU
 
@@ -235,4 +236,8 @@ def cases() -> Iterator[Case]:
         yield Case(f"{TOKENS} appends to a cache, {dtype}", functools.partial(_append_contenders, dtype), 0)
         stencil, moved = functools.partial(_stencil_contenders, dtype), 2 * SWEEPS * (GRID - 2) ** 2 * itemsize
         yield Case(f"{SWEEPS} sweeps of a stencil, {dtype}", stencil, SWEEPS * tolerance, bytes=moved)
+    if ON_GPU:
+        geometry = Geometry(*held_out("slices", range(11_000, 16_000), range(4000, 10_000), range(4000, 10_000)))
+        contenders = functools.partial(_window_contenders, WORKLOADS["accumulate, odd offsets"], geometry, "bfloat16")
+        yield Case(f"accumulate, {HELD_OUT}", contenders, TOLERANCE["bfloat16"], 6 * geometry.rows * geometry.columns)
     yield Case("eager 16×16 write, float32", _eager_contenders, 0)

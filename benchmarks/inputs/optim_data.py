@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from benchmarks.inputs.workloads import HELD_OUT, held_out
 from benchmarks.measuring.harness import relative_error
 
 RATE, WEIGHT_DECAY, MOMENTUM, CLIP_NORM = 1e-2, 0.1, 0.9, 1.0
@@ -34,6 +35,7 @@ def _resnet50() -> list[tuple[int, ...]]:
 
 
 TREES = {"gpt2": gpt2(), "resnet50": _resnet50(), "adapters": [(4096, 8), (8, 4096)] * 224}
+TREES[HELD_OUT] = gpt2(*held_out("optim", range(256, 641, 64), range(4, 13)))
 TREES["resnet50 (awkward)"] = [(math.prod(shape) - 3,) for shape in TREES["resnet50"]]
 
 
