@@ -1,35 +1,42 @@
-"""The standard's Fourier transform extension."""
+"""The standard's Fourier transform extension, with NumPy's further names."""
 
-from apitensor._standard.fft import (
+from apitensor._numpy.fft import (
     fft,
-    fftfreq,
+    fft2,
     fftn,
     fftshift,
     hfft,
     ifft,
+    ifft2,
     ifftn,
     ifftshift,
     ihfft,
     irfft,
+    irfft2,
     irfftn,
     rfft,
-    rfftfreq,
+    rfft2,
     rfftn,
 )
+from apitensor._standard.fft import fftfreq, rfftfreq
 
 __all__ = [
     "fft",
+    "fft2",
     "fftfreq",
     "fftn",
     "fftshift",
     "hfft",
     "ifft",
+    "ifft2",
     "ifftn",
     "ifftshift",
     "ihfft",
     "irfft",
+    "irfft2",
     "irfftn",
     "rfft",
+    "rfft2",
     "rfftfreq",
     "rfftn",
 ]

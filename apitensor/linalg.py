@@ -1,27 +1,40 @@
-"""The standard's linear algebra extension."""
+"""The standard's linear algebra extension, with NumPy's further names."""
 
-from apitensor._standard.decompositions import (
+from apitensor._numpy.linalg import (
     cholesky,
+    cond,
+    cross,
     det,
+    diagonal,
     eig,
     eigh,
     eigvals,
     eigvalsh,
     inv,
+    lstsq,
+    matrix_norm,
     matrix_power,
     matrix_rank,
+    multi_dot,
+    norm,
+    outer,
     pinv,
     qr,
     slogdet,
     solve,
     svd,
     svdvals,
+    tensorinv,
+    tensorsolve,
+    trace,
+    vector_norm,
 )
-from apitensor._standard.linalg import cross, diagonal, matrix_norm, outer, trace, vector_norm
-from apitensor._standard.linear_algebra import matmul, matrix_transpose, tensordot, vecdot
+from apitensor._numpy.products import matmul, vecdot
+from apitensor._numpy.table import matrix_transpose, tensordot
 
 __all__ = [
     "cholesky",
+    "cond",
     "cross",
     "det",
     "diagonal",
@@ -30,11 +43,14 @@ __all__ = [
     "eigvals",
     "eigvalsh",
     "inv",
+    "lstsq",
     "matmul",
     "matrix_norm",
     "matrix_power",
     "matrix_rank",
     "matrix_transpose",
+    "multi_dot",
+    "norm",
     "outer",
     "pinv",
     "qr",
@@ -43,6 +59,8 @@ __all__ = [
     "svd",
     "svdvals",
     "tensordot",
+    "tensorinv",
+    "tensorsolve",
     "trace",
     "vecdot",
     "vector_norm",

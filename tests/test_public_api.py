@@ -30,6 +30,10 @@ def is_written_here(member):
     return inspect.isfunction(member) and Path(xp.__file__).parent in Path(member.__code__.co_filename).parents
 
 
+def is_ours(value):
+    return isinstance(value, xp.ufunc) or (inspect.isfunction(value) and value.__module__.startswith("apitensor"))
+
+
 def members(name, cls):
     """Public attributes, and the special methods that were written out."""
     fields = {field.name for field in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else set()
@@ -45,12 +49,13 @@ def surface():
     for module in map(importlib.import_module, MODULES):
         for attribute in sorted(module.__all__):
             name, value = f"{module.__name__}.{attribute}", getattr(module, attribute)
-            yield f"{name}{signature(value) if inspect.isfunction(value) else ''}"
+            yield f"{name}{signature(value) if is_ours(value) else ''}"
             if inspect.isclass(value) and value.__module__.startswith("apitensor"):
                 yield from members(name, value)
     # Users get these objects from functions, and never name their classes.
     returned = {
         "apitensor.__array_namespace_info__()": xp.__array_namespace_info__(),
+        "apitensor.add": xp.add,
         "apitensor.optim.sgd()": optim.sgd(0.1),
         "apitensor.optim.sgd().init()": optim.sgd(0.1).init({}),
         "apitensor.optim.pack()": optim.pack({}),

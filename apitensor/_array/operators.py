@@ -1,21 +1,13 @@
-"""The operators and methods of `Array`. Each one is the namespace's function of the same meaning."""
+"""The operators of `Array`. Each one is the namespace's function of the same meaning."""
 
-import types
 from collections.abc import Callable
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import jax
 import numpy as np
 
-from apitensor._array.arguments.checks import Axes
-from apitensor._array.dtypes import DTypeLike, rank_of
-
-# The functions that the methods call. They are built on `Array`, so the package registers them once it has them all.
-namespace = types.SimpleNamespace()
-
-
-def register(**functions: Any) -> None:
-    vars(namespace).update(functions)
+from apitensor._array.dtypes import INTEGER, rank_of
+from apitensor._array.methods import Methods, namespace
 
 
 def _forward(name: str) -> Callable[[Any, Any], Any]:
@@ -53,13 +45,7 @@ def view_property(view: Callable[[Any], Any]) -> Any:
     return property(view, lambda self, value: view(self).__setitem__(..., value))
 
 
-def _call(name: str, x: Any, out: None, **options: Any) -> Any:
-    if out is not None:
-        raise TypeError(f"{name}: out is of type {type(out).__name__}; it must be None, so write out[...] = x.{name}()")
-    return getattr(namespace, name)(x, **options)
-
-
-class Operators:
+class Operators(Methods):
     """The part of `Array` that only forwards to the namespace."""
 
     __slots__ = ()
@@ -78,6 +64,8 @@ class Operators:
     __xor__, __rxor__, __ixor__ = _arithmetic("bitwise_xor")
     __lshift__, __rlshift__, __ilshift__ = _arithmetic("bitwise_left_shift")
     __rshift__, __rrshift__, __irshift__ = _arithmetic("bitwise_right_shift")
+
+    __divmod__, __rdivmod__ = _forward("divmod"), _reflected("divmod")
 
     __eq__ = _forward("equal")
     __ne__ = _forward("not_equal")
@@ -113,35 +101,14 @@ class Operators:
         """``imag(self)``"""
         return namespace.imag(self)
 
-    def astype(self, dtype: DTypeLike, *, copy: bool = True) -> Self:
-        """``astype(self, dtype)``"""
-        return namespace.astype(self, dtype, copy=copy)
-
-    def reshape(self, *shape: Any) -> Self:
-        """``reshape(self, shape)``, with the shape as one tuple or as separate integers."""
-        return namespace.reshape(self, shape[0] if len(shape) == 1 else shape)
-
-    def transpose(self, *axes: Any) -> Self:
-        """``transpose(self, axes)``, with the axes as one tuple or as separate integers."""
-        return namespace.transpose(self, axes[0] if len(axes) == 1 else axes or None)
-
-    def ravel(self, order: Literal["C", "F"] = "C") -> Self:
-        """``ravel(self, order)``"""
-        return namespace.ravel(self, order)
-
-    def flatten(self, order: Literal["C", "F"] = "C") -> Self:
-        """Like `ravel`, but always a copy."""
-        flat = namespace.ravel(self, order)
-        return flat if flat._view is None else flat.copy()
-
-    def squeeze(self: Any, axis: Axes = None) -> Any:
-        """``squeeze(self, axis)``, by default of every axis of size 1."""
-        ones = tuple(place for place, side in enumerate(self.shape) if side == 1)
-        return namespace.squeeze(self, ones if axis is None else axis)
-
-    def view(self, dtype: DTypeLike | None = None) -> Self:
-        """A view of the bits as `dtype`. From or to a complex, boolean or other size of dtype, it is read-only."""
-        return namespace.reinterpret(self, dtype)
+    def __round__(self: Any, ndigits: int | None = None, /) -> Any:
+        """``round(self, ndigits)``. Without `ndigits` it gives integers: for one concrete number, a Python one."""
+        rounded = namespace.round(self, ndigits or 0)
+        if ndigits is not None:
+            return rounded
+        if rounded.ndim == 0 and rounded.device is not None:  # A traced array has no device.
+            return int(rounded)
+        return rounded if rank_of(rounded.dtype) == INTEGER else rounded.astype(int)
 
     def __contains__(self, value: object, /) -> bool:
         try:
@@ -149,83 +116,6 @@ class Operators:
             return isinstance(value, _OPERANDS) and bool(namespace.any(namespace.equal(self, value)))
         except OverflowError:  # an integer that no element could be
             return False
-
-    # `np.sum(x)` and its kin call these methods, and pass `out=None`.
-
-    def sum(
-        self, axis: Axes = None, *, dtype: DTypeLike | None = None, keepdims: bool = False, out: None = None
-    ) -> Self:
-        """``sum(self, axis=axis)``"""
-        return _call("sum", self, out, axis=axis, dtype=dtype, keepdims=keepdims)
-
-    def mean(
-        self, axis: Axes = None, *, dtype: DTypeLike | None = None, keepdims: bool = False, out: None = None
-    ) -> Self:
-        """``mean(self, axis=axis)``, after conversion to `dtype` if there is one."""
-        return _call("mean", self if dtype is None else self.astype(dtype), out, axis=axis, keepdims=keepdims)
-
-    def min(self, axis: Axes = None, *, keepdims: bool = False, out: None = None) -> Self:
-        """``min(self, axis=axis)``"""
-        return _call("min", self, out, axis=axis, keepdims=keepdims)
-
-    def max(self, axis: Axes = None, *, keepdims: bool = False, out: None = None) -> Self:
-        """``max(self, axis=axis)``"""
-        return _call("max", self, out, axis=axis, keepdims=keepdims)
-
-    def any(self, axis: Axes = None, *, keepdims: bool = False, out: None = None) -> Self:
-        """``any(self, axis=axis)``"""
-        return _call("any", self, out, axis=axis, keepdims=keepdims)
-
-    def all(self, axis: Axes = None, *, keepdims: bool = False, out: None = None) -> Self:
-        """``all(self, axis=axis)``"""
-        return _call("all", self, out, axis=axis, keepdims=keepdims)
-
-    def prod(
-        self, axis: Axes = None, *, dtype: DTypeLike | None = None, keepdims: bool = False, out: None = None
-    ) -> Self:
-        """``prod(self, axis=axis)``"""
-        return _call("prod", self, out, axis=axis, dtype=dtype, keepdims=keepdims)
-
-    def var(
-        self,
-        axis: Axes = None,
-        *,
-        dtype: DTypeLike | None = None,
-        ddof: float = 0,
-        keepdims: bool = False,
-        out: None = None,
-    ) -> Self:
-        """``var(self, axis=axis, correction=ddof)``, after conversion to `dtype` if there is one."""
-        x = self if dtype is None else self.astype(dtype)
-        return _call("var", x, out, axis=axis, correction=ddof, keepdims=keepdims)
-
-    def std(
-        self,
-        axis: Axes = None,
-        *,
-        dtype: DTypeLike | None = None,
-        ddof: float = 0,
-        keepdims: bool = False,
-        out: None = None,
-    ) -> Self:
-        """``std(self, axis=axis, correction=ddof)``, after conversion to `dtype` if there is one."""
-        x = self if dtype is None else self.astype(dtype)
-        return _call("std", x, out, axis=axis, correction=ddof, keepdims=keepdims)
-
-    def argmax(self, axis: int | None = None, *, keepdims: bool = False, out: None = None) -> Self:
-        """``argmax(self, axis=axis)``"""
-        return _call("argmax", self, out, axis=axis, keepdims=keepdims)
-
-    def argmin(self, axis: int | None = None, *, keepdims: bool = False, out: None = None) -> Self:
-        """``argmin(self, axis=axis)``"""
-        return _call("argmin", self, out, axis=axis, keepdims=keepdims)
-
-    def clip(self: Any, min: Any = None, max: Any = None, *, out: None = None) -> Any:
-        """``clip(self, min, max)``. As in NumPy, a bound of a higher kind promotes the result."""
-        dtype = namespace.result_type(self, *[bound for bound in (min, max) if bound is not None])
-        return _call(
-            "clip", self.astype(dtype) if rank_of(dtype) > rank_of(self.dtype) else self, out, min=min, max=max
-        )
 
 
 _OPERANDS = (Operators, int, float, complex, jax.Array, np.ndarray, np.generic)

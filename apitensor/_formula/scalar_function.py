@@ -173,6 +173,8 @@ def trace_rounding_once(
 
 
 def _is_library_function(function: Any) -> bool:
+    if type(function).__module__ == "apitensor._numpy.ufuncs":
+        return True
     if inspect.isfunction(function) and str(function.__globals__.get("__name__")).startswith("apitensor."):
         return function.__closure__ is None or function in _unchanging
     name = getattr(function, "__name__", "")

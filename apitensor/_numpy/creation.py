@@ -1,25 +1,33 @@
-"""NumPy's array creation routines."""
+"""NumPy's array creation routines. All of them give an `Array`."""
 
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from apitensor._array.arguments.checks import (
-    as_count,
-    as_int,
-)
+from apitensor._array.arguments.checks import Shape, as_count, as_int, check_choice
 from apitensor._array.arguments.intake import peek_array
 from apitensor._array.array import Array
 from apitensor._array.boundary import ArrayLike
 from apitensor._array.devices import Device
-from apitensor._array.dtypes import (
-    DTypeLike,
-)
+from apitensor._array.dtypes import DTypeLike, dtype_or_default
 from apitensor._array.eager.dispatch import apply
 from apitensor._numpy.lists import listed_as_array
-from apitensor._standard import linalg
-from apitensor._standard.conversion import asarray
+from apitensor._numpy.manipulation import ravel, transpose
+from apitensor._numpy.wrapping import Data, named
+from apitensor._standard import conversion, creation, linalg
+
+Order = Literal["C", "F", "A", "K"] | None
+
+
+def _in_order(function: str, x: Array, order: Order) -> Array:
+    """A new array, for ``"F"`` as the transpose of its transpose, so that the same reshapes are views as in NumPy."""
+    if order is None or order == "C":
+        return x
+    check_choice(function, "order", order, ("C", "F", "A", "K"))
+    return transpose(transpose(x).copy()) if order == "F" and x.ndim > 1 else x
 
 
 def array(
@@ -27,6 +35,7 @@ def array(
     dtype: DTypeLike | None = None,
     *,
     copy: bool | None = True,
+    order: Order = "K",
     ndmin: int = 0,
     device: Device | None = None,
 ) -> Array:
@@ -35,8 +44,92 @@ def array(
     >>> array([1, 2], "int8", ndmin=2).tolist()
     [[1, 2]]
     """
-    ndmin, result = as_count("array", "ndmin", ndmin), asarray(object, dtype=dtype, device=device, copy=copy)
+    ndmin, result = as_count("array", "ndmin", ndmin), conversion.asarray(object, dtype, device=device, copy=copy)
+    result = _in_order("array", result, order if copy else None)
     return result if result.ndim >= ndmin else result[(None,) * (ndmin - result.ndim)]
+
+
+def copy(a: Data, order: Order = "K") -> Array:
+    """The same elements in a buffer of their own."""
+    return array(a, order=order)
+
+
+def _blank(make: Callable[..., Array]) -> Callable[..., Array]:
+    def blank(
+        shape: Shape, dtype: DTypeLike | None = None, order: Order = "C", *, device: Device | None = None
+    ) -> Array:
+        return _in_order(make.__name__, make(shape, dtype=dtype, device=device), order)
+
+    return named(blank, make.__name__, make.__doc__)
+
+
+empty, zeros, ones = _blank(creation.empty), _blank(creation.zeros), _blank(creation.ones)
+
+
+def full(
+    shape: Shape, fill_value: Data, dtype: DTypeLike | None = None, order: Order = "C", *, device: Device | None = None
+) -> Array:
+    """An array with `fill_value`, broadcast, in every element."""
+    return _in_order("full", creation.full(shape, listed_as_array(fill_value), dtype=dtype, device=device), order)
+
+
+def _model(function: str, x: Any, shape: Shape | None) -> Any:
+    """`x`, or an array of its dtype and device in another shape."""
+    x = listed_as_array(x)
+    if shape is None:
+        return x
+    device = x.device if isinstance(x, Array) and isinstance(x.device, jax.Device) else None
+    return creation.empty(shape, dtype=peek_array(function, x).dtype, device=device)
+
+
+def _blank_like(make: Callable[..., Array]) -> Callable[..., Array]:
+    def blank(
+        x: Data,
+        /,
+        dtype: DTypeLike | None = None,
+        order: Order = "K",
+        *,
+        shape: Shape | None = None,
+        device: Device | None = None,
+    ) -> Array:
+        return _in_order(make.__name__, make(_model(make.__name__, x, shape), dtype=dtype, device=device), order)
+
+    return named(blank, make.__name__, make.__doc__)
+
+
+empty_like, zeros_like, ones_like = map(_blank_like, (creation.empty_like, creation.zeros_like, creation.ones_like))
+
+
+def full_like(
+    x: Data,
+    /,
+    fill_value: Data,
+    dtype: DTypeLike | None = None,
+    order: Order = "K",
+    *,
+    shape: Shape | None = None,
+    device: Device | None = None,
+) -> Array:
+    """`full` with the shape, and by default the dtype and device, of `x`."""
+    result = creation.full_like(_model("full_like", x, shape), listed_as_array(fill_value), dtype=dtype, device=device)
+    return _in_order("full_like", result, order)
+
+
+def eye(
+    N: int, M: int | None = None, k: int = 0, dtype: DTypeLike | None = None, *, device: Device | None = None
+) -> Array:
+    """A matrix with ones on diagonal `k`, counted upwards from the main one, and zeros elsewhere."""
+    return creation.eye(N, M, k=k, dtype=dtype, device=device)
+
+
+def identity(n: int, dtype: DTypeLike | None = None) -> Array:
+    """The square `eye`."""
+    return eye(n, dtype=dtype)
+
+
+def tri(N: int, M: int | None = None, k: int = 0, dtype: DTypeLike | None = None) -> Array:
+    """A matrix with ones on and below diagonal `k`, and zeros above."""
+    return creation.tril(ones((N, N if M is None else M), dtype), k)
 
 
 def _diag(v: jax.Array, *, k: int) -> jax.Array:
@@ -44,10 +137,51 @@ def _diag(v: jax.Array, *, k: int) -> jax.Array:
     return jnp.where(jnp.eye(size, k=k, dtype=bool), jnp.pad(v, (max(k, 0), max(-k, 0))), jnp.zeros((), v.dtype))
 
 
-def diag(v: ArrayLike, k: int = 0) -> ArrayLike:
+def diag(v: Data, k: int = 0) -> ArrayLike:
     """A read-only view of diagonal `k` of a matrix, or a matrix with a vector on that diagonal."""
     v, k = listed_as_array(v), as_int("diag", "k", k)
     shape = peek_array("diag", v).shape
     if len(shape) not in (1, 2):
         raise ValueError(f"diag: v has shape {shape}; it must have 1 or 2 axes")
     return apply(_diag, v, k=k) if len(shape) == 1 else linalg.diagonal(v, offset=k)
+
+
+def diagflat(v: Data, k: int = 0) -> ArrayLike:
+    """A matrix with the flattened `v` on diagonal `k`."""
+    return diag(ravel(v), k)
+
+
+def frombuffer(buffer: Any, dtype: DTypeLike = float, count: int = -1, offset: int = 0) -> Array:
+    """A copy of the numbers in `buffer`. Python's `float` means 64 bits here, whatever the x64 flag."""
+    return conversion.asarray(np.frombuffer(buffer, dtype, count, offset))
+
+
+def fromfile(file: Any, dtype: DTypeLike = float, count: int = -1, sep: str = "", offset: int = 0) -> Array:
+    """The numbers in a file: its bytes, as for `frombuffer`, or its text if there is a `sep`."""
+    dtype = dtype_or_default("fromfile", dtype) if sep else dtype
+    return conversion.asarray(np.fromfile(file, dtype, count, sep, offset))
+
+
+def fromstring(string: str, dtype: DTypeLike | None = None, count: int = -1, *, sep: str) -> Array:
+    """The numbers in a text, with `sep` between them."""
+    return conversion.asarray(np.fromstring(string, dtype_or_default("fromstring", dtype), count, sep=sep))
+
+
+def fromiter(iter: Iterable[Any], dtype: DTypeLike, count: int = -1) -> Array:
+    """The first `count` numbers that `iter` gives, or all of them."""
+    return conversion.asarray(np.fromiter(iter, dtype_or_default("fromiter", dtype), count))
+
+
+def _window(make: Callable[..., np.ndarray]) -> Callable[[int], Array]:
+    def window(M: int) -> Array:
+        return conversion.asarray(make(M), float)
+
+    return named(window, make.__name__, f"The {make.__name__.title()} window of `M` points.")
+
+
+bartlett, blackman, hamming, hanning = map(_window, (np.bartlett, np.blackman, np.hamming, np.hanning))
+
+
+def kaiser(M: int, beta: float) -> Array:
+    """The Kaiser window of `M` points."""
+    return conversion.asarray(np.kaiser(M, float(beta)), float)

@@ -16,7 +16,8 @@ from apitensor._array.dtypes import (
     working_dtype,
 )
 from apitensor._array.eager.dispatch import Operand, apply
-from apitensor._numpy.lists import listed_as_array
+from apitensor._numpy.lists import listed_as_arrays
+from apitensor._numpy.wrapping import Data
 from apitensor._standard.elementwise import add, multiply, subtract
 from apitensor._standard.mixed_integers import loses_digits, searching
 
@@ -33,9 +34,9 @@ def _isclose(
     return distance.astype(working) <= atol + rtol * jnp.abs(b.astype(working))
 
 
-def isclose(a: Operand, b: Operand, rtol: Operand = 1e-05, atol: Operand = 1e-08, equal_nan: bool = False) -> ArrayLike:
+def isclose(a: Data, b: Data, rtol: Operand = 1e-05, atol: Operand = 1e-08, equal_nan: bool = False) -> ArrayLike:
     """True where ``abs(a - b) <= atol + rtol * abs(b)``, or where both are the same infinity."""
-    a, b = listed_as_array(a), listed_as_array(b)
+    a, b = listed_as_arrays(a, b)
     if loses_digits("isclose", a, b):
         return isclose(subtract(a, b), 0, 0, add(atol, multiply(rtol, abs(b))))
     dtype = promoted_dtype("isclose", a, b)
@@ -45,13 +46,21 @@ def isclose(a: Operand, b: Operand, rtol: Operand = 1e-05, atol: Operand = 1e-08
     return apply(_isclose, *values, *tolerances, equal_nan=bool(equal_nan), dtype=dtype)
 
 
-def allclose(
-    a: Operand, b: Operand, rtol: Operand = 1e-05, atol: Operand = 1e-08, equal_nan: bool = False
-) -> ArrayLike:
+def allclose(a: Data, b: Data, rtol: Operand = 1e-05, atol: Operand = 1e-08, equal_nan: bool = False) -> ArrayLike:
     """Whether `isclose` holds everywhere, as a 0-d boolean array."""
     return apply(jnp.all, isclose(a, b, rtol, atol, equal_nan))
 
 
-def array_equal(a1: Operand, a2: Operand, equal_nan: bool = False) -> ArrayLike:
+def array_equal(a1: Data, a2: Data, equal_nan: bool = False) -> ArrayLike:
     """Whether two arrays have the same shape and elements, as a 0-d boolean array."""
-    return searching(jnp.array_equal, listed_as_array(a1), listed_as_array(a2), equal_nan=bool(equal_nan))
+    return searching(jnp.array_equal, *listed_as_arrays(a1, a2), equal_nan=bool(equal_nan))
+
+
+def _array_equiv(a1: jax.Array, a2: jax.Array) -> jax.Array:
+    fits = all(1 in sides or sides[0] == sides[1] for sides in zip(a1.shape[::-1], a2.shape[::-1], strict=False))
+    return jnp.all(a1 == a2) if fits else jnp.asarray(False)
+
+
+def array_equiv(a1: Data, a2: Data) -> ArrayLike:
+    """Whether two arrays broadcast to one shape, and then have the same elements, as a 0-d boolean array."""
+    return searching(_array_equiv, *listed_as_arrays(a1, a2))

@@ -7,35 +7,84 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from apitensor._array.arguments.intake import storable
 from apitensor._array.array import Array, wrap_view
 from apitensor._array.boundary import ArrayLike
-from apitensor._array.eager.dispatch import Operand, apply_promoted
+from apitensor._array.dtypes import DTypeLike, as_dtype
+from apitensor._array.eager.dispatch import apply_promoted
 from apitensor._array.indexing import views
-from apitensor._numpy.lists import listed_as_array
-from apitensor._standard import linalg
+from apitensor._numpy.lists import listed_as_array, listed_as_arrays
+from apitensor._numpy.wrapping import Data, Out, stored
+from apitensor._standard import linalg, linear_algebra
+from apitensor._standard.data_types import astype
 from apitensor._standard.elementwise import multiply
 from apitensor._standard.linear_algebra import contract
-from apitensor._standard.manipulation import as_view, permuted, reshape
+from apitensor._standard.manipulation import as_view, moveaxis, permuted, reshape
 
 _Subscripts = str | tuple[tuple[Any, ...], ...]
 
 _CACHED_SUBSCRIPTS = 256
 
 
-def dot(a: Operand, b: Operand) -> ArrayLike:
+def dot(a: Data, b: Data, out: Out = None) -> Any:
     """The sum of products over the last axis of `a` and the last but one of `b`, or its only one. A scalar scales."""
-    a, b = listed_as_array(a), listed_as_array(b)
+    a, b = listed_as_arrays(a, b)
     first, second = (getattr(x, "shape", ()) for x in (a, b))
     if not first or not second:
-        return multiply(a, b)
+        return stored("dot", multiply(a, b), out)
     if first[-1] != second[axis := -min(len(second), 2)]:
         raise ValueError(f"dot: a has shape {first} and b {second}; axis -1 of a must be as long as axis {axis} of b")
-    return contract(a, b, (-1,), (axis,))
+    return stored("dot", contract(a, b, (-1,), (axis,)), out)
 
 
-def outer(a: ArrayLike, b: ArrayLike) -> ArrayLike:
+def outer(a: Data, b: Data, out: Out = None) -> Any:
     """The matrix of every ``a[i] * b[j]``, with both flattened."""
-    return linalg.outer(reshape(listed_as_array(a), (-1,)), reshape(listed_as_array(b), (-1,)))
+    return stored("outer", linalg.outer(*(reshape(x, -1) for x in listed_as_arrays(a, b))), out)
+
+
+def inner(a: Data, b: Data, /) -> ArrayLike:
+    """The sum of products over the last axes. A scalar scales."""
+    a, b = listed_as_arrays(a, b)
+    return contract(a, b, (-1,), (-1,)) if np.ndim(a) and np.ndim(b) else multiply(a, b)
+
+
+def vdot(a: Data, b: Data, /) -> ArrayLike:
+    """`vecdot`, with both flattened."""
+    return linear_algebra.vecdot(*(reshape(x, -1) for x in listed_as_arrays(a, b)))
+
+
+def matmul(x1: Data, x2: Data, /, out: Out = None) -> Any:
+    """``x1 @ x2``. As in JAX, a GPU multiplies float32 in TF32 unless `jax.default_matmul_precision` says otherwise."""
+    return stored("matmul", linear_algebra.matmul(*listed_as_arrays(x1, x2)), out)
+
+
+def vecdot(x1: Data, x2: Data, /, out: Out = None, *, axis: int = -1) -> Any:
+    """``sum(conj(x1) * x2)`` along `axis`; the other axes broadcast."""
+    return stored("vecdot", linear_algebra.vecdot(*listed_as_arrays(x1, x2), axis=axis), out)
+
+
+def matvec(x1: Data, x2: Data, /, out: Out = None) -> Any:
+    """Each matrix of `x1` times a vector of `x2`."""
+    return stored("matvec", apply_promoted(jnp.matvec, *listed_as_arrays(x1, x2)), out)
+
+
+def vecmat(x1: Data, x2: Data, /, out: Out = None) -> Any:
+    """The conjugate of each vector of `x1` times a matrix of `x2`."""
+    return stored("vecmat", apply_promoted(jnp.vecmat, *listed_as_arrays(x1, x2)), out)
+
+
+def cross(a: Data, b: Data, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None) -> ArrayLike:
+    """The cross product of 3-vectors, which lie along the axes named for `a`, `b` and the result, or along `axis`."""
+    (a, b), (axisa, axisb, axisc) = listed_as_arrays(a, b), (axisa, axisb, axisc) if axis is None else (axis,) * 3
+    return moveaxis(linalg.cross(moveaxis(a, axisa, -1), moveaxis(b, axisb, -1)), -1, axisc)
+
+
+def trace(
+    a: Data, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: DTypeLike | None = None, out: Out = None
+) -> Any:
+    """The sum of `diagonal`."""
+    matrices = moveaxis(listed_as_array(a), (axis1, axis2), (-2, -1))
+    return stored("trace", linalg.trace(matrices, offset=offset, dtype=dtype), out)
 
 
 def _einsum_arguments(subscripts: _Subscripts, *arrays: Any) -> list[Any]:
@@ -80,7 +129,7 @@ def _einsum_view(x: Array, subscripts: _Subscripts) -> Array | None:
     return wrap_view(permuted(view, [labels.index(place) for place in range(len(labels))]))
 
 
-def einsum(*operands: Any, optimize: bool | str = True) -> ArrayLike:
+def einsum(*operands: Any, out: Out = None, dtype: DTypeLike | None = None, optimize: Any = True) -> Any:
     """Einstein's summation, with the subscripts as a string in front, or as a list after each array.
 
     The order of the products is always chosen for speed, whatever `optimize` says. Their precision is that of `matmul`.
@@ -96,6 +145,14 @@ def einsum(*operands: Any, optimize: bool | str = True) -> ArrayLike:
     else:
         arrays = operands[:-1:2]
         subscripts = tuple(map(tuple, operands[1::2] + operands[2 * len(arrays) :]))  # type: ignore[assignment]
+    if dtype is not None:
+        arrays = tuple(astype(storable("einsum", x, as_dtype("einsum", dtype)), dtype, copy=False) for x in arrays)
     if len(arrays) == 1 and type(arrays[0]) is Array and (view := _einsum_view(arrays[0], subscripts)) is not None:
-        return view
-    return apply_promoted(_einsum, *map(listed_as_array, arrays), subscripts=subscripts)
+        return stored("einsum", view, out)
+    return stored("einsum", apply_promoted(_einsum, *listed_as_arrays(*arrays), subscripts=subscripts), out)
+
+
+def einsum_path(*operands: Any, optimize: Any = "greedy") -> tuple[list[Any], str]:
+    """The order of products that NumPy would choose for `einsum`, and a report on it."""
+    stand_ins = (np.broadcast_to(0, x.shape) if hasattr(x, "shape") else x for x in operands)
+    return np.einsum_path(*stand_ins, optimize=optimize)

@@ -1,6 +1,7 @@
 """NumPy's statistics."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from apitensor._array.dtypes import (
     INTEGER,
     REAL,
     DType,
+    DTypeLike,
     float64,
     floating_dtype,
     index_dtype,
@@ -23,10 +25,14 @@ from apitensor._array.dtypes import (
 )
 from apitensor._array.eager.dispatch import apply
 from apitensor._array.execution import Formula
+from apitensor._formula.correct_rounding import divide, sqrt
 from apitensor._numpy.lists import listed_as_array
+from apitensor._numpy.wrapping import Data, Floating, Out, is_known, on_arrays, one_program, stored
 from apitensor._primitive.definition import Rules, Shape, define_primitive
 from apitensor._standard import statistics
+from apitensor._standard.creation import full_like
 from apitensor._standard.precision import rounded_once
+from apitensor._standard.scaling import ratio
 from apitensor._standard.searching import concrete_count
 
 
@@ -53,9 +59,10 @@ def _median(x: jax.Array, *, axes: tuple[int, ...] | None, keepdims: bool) -> ja
     return lax.expand_dims(middle, axes) if keepdims else middle
 
 
-def median(a: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> ArrayLike:
+def median(a: Data, axis: Axes = None, out: Out = None, overwrite_input: bool = False, keepdims: bool = False) -> Any:
     """The middle element along `axis`, or the mean of the middle two; NaN if there is a NaN, or no element."""
-    return apply(_median, listed_as_array(a), axes=as_axes("median", axis), keepdims=bool(keepdims))
+    result = apply(_median, listed_as_array(a), axes=as_axes("median", axis), keepdims=bool(keepdims))
+    return stored("median", result, out)
 
 
 def _sum_into_bins(weights: jax.Array, bins: jax.Array, *, length: int) -> jax.Array:
@@ -66,23 +73,23 @@ def _sum_into_bins(weights: jax.Array, bins: jax.Array, *, length: int) -> jax.A
 
 
 # As a primitive it hides its 64 bits from the transformations, which would narrow them while x64 is off.
-_weigh_bins: Formula = define_primitive(
+weigh_bins: Formula = define_primitive(
     "bincount",
     Rules(
         shape=lambda weights, bins, *, length: Shape((length,), weights.dtype),
         xla=_sum_into_bins,
         kernel=None,
-        jvp=lambda given, tangents, **params: [_weigh_bins(x, given[1], **params) for x in (given[0], tangents[0])],
+        jvp=lambda given, tangents, **params: [weigh_bins(x, given[1], **params) for x in (given[0], tangents[0])],
         transpose=lambda cotangent, given, **_: [cotangent[given[1]], None],
     ),
 )
 
 
-def _bincount(x: jax.Array, *weights: jax.Array, length: int, dtype: DType) -> jax.Array:
+def count_bins(x: jax.Array, *weights: jax.Array, length: int, dtype: DType) -> jax.Array:
     bins = x.astype(index_dtype())
-    if weights:
-        return _weigh_bins(weights[0].astype(dtype), bins, length=length)
-    return jnp.zeros(length, dtype).at[bins].add(1)
+    if rank_of(dtype) >= REAL:
+        return weigh_bins(weights[0].astype(dtype), bins, length=length)
+    return jnp.zeros(length, dtype).at[bins].add(weights[0].astype(dtype) if weights else 1)
 
 
 def bincount(x: ArrayLike, /, weights: ArrayLike | None = None, minlength: int = 0) -> ArrayLike:
@@ -110,4 +117,82 @@ def bincount(x: ArrayLike, /, weights: ArrayLike | None = None, minlength: int =
         if lowest < 0 or highest >= np.iinfo(index_dtype()).max:
             raise ValueError(f"bincount: x holds {lowest} to {highest}; each must be an index from 0 up")
         length = max(length, highest + 1)
-    return apply(_bincount, *operands, length=length, dtype=dtype)
+    return apply(count_bins, *operands, length=length, dtype=dtype)
+
+
+@one_program
+def _average(a: Floating, weights: Floating, axes: tuple[int, ...], keepdims: bool) -> Any:
+    if weights.shape != a.shape:
+        if weights.shape != tuple(a.shape[axis] for axis in axes):
+            raise ValueError(f"average: weights has shape {weights.shape}; it must be {a.shape}, or that along axis")
+        weights = lax.expand_dims(weights, range(weights.ndim, a.ndim))
+        weights = jnp.moveaxis(weights, range(len(axes)), axes)
+    total = (a * weights).sum(axes, keepdims=keepdims)
+    weight = jnp.broadcast_to(weights.sum(axes, keepdims=keepdims), total.shape)
+    return divide(total, weight), weight
+
+
+@on_arrays
+def average(a: Data, axis: Axes = None, weights: Data = None, returned: bool = False, *, keepdims: bool = False) -> Any:
+    """The weighted mean along `axis`, and if `returned` the sum of the weights."""
+    axes = resolve_axes("average", as_axes("average", axis), a.ndim)
+    if weights is None:
+        mean = statistics.mean(a, axis=axes, keepdims=keepdims)
+        return (mean, full_like(mean, float(math.prod(a.shape[axis] for axis in axes)))) if returned else mean
+    mean, weight = _average(a, weights, axes, keepdims)
+    if is_known((weight == 0).any()):
+        raise ZeroDivisionError("average: weights sum to zero; they must not")
+    return (mean, weight) if returned else mean
+
+
+@one_program
+def _cov(
+    m: Floating, y: Floating = None, fweights: Data = None, aweights: Data = None, *, rowvar: bool, ddof: int
+) -> Any:
+    if max(m.ndim, 0 if y is None else y.ndim) > 2:
+        raise ValueError("cov: m or y has more than 2 axes; each must be a vector or a matrix")
+    x = jnp.concatenate([jnp.atleast_2d(part if rowvar else part.T) for part in (m, y) if part is not None])
+    frequency, trust = (
+        jnp.ones(x.shape[1], x.real.dtype) if w is None else w.astype(x.real.dtype) for w in (fweights, aweights)
+    )
+    if not frequency.shape == trust.shape == x.shape[1:]:
+        raise ValueError(
+            f"cov: the weights have shapes {frequency.shape} and {trust.shape}; each must be {x.shape[1:]}"
+        )
+    total = (weights := frequency * trust).sum()
+    x = x - ratio((x * weights).sum(1, keepdims=True), total)
+    freedom = total - ddof * divide((weights * trust).sum(), total)
+    return ratio(x @ (x * weights).T.conj(), jnp.maximum(freedom, 0)).squeeze()
+
+
+@on_arrays
+def cov(
+    m: Data,
+    y: Data = None,
+    rowvar: bool = True,
+    bias: bool = False,
+    ddof: int | None = None,
+    fweights: Data = None,
+    aweights: Data = None,
+    *,
+    dtype: DTypeLike | None = None,
+) -> Any:
+    """The covariance matrix of the rows of `m` and `y`, or without `rowvar` of their columns."""
+    if fweights is not None and is_known(((fweights < 0) | (fweights % 1 != 0)).any()):
+        raise ValueError("cov: fweights holds a negative number or a fraction; it must hold counts")
+    if aweights is not None and is_known((aweights < 0).any()):
+        raise ValueError("cov: aweights holds a negative number; none may be")
+    m, y = (x if x is None or dtype is None else x.astype(dtype) for x in (m, y))
+    return _cov(m, y, fweights, aweights, rowvar=rowvar, ddof=int(not bias) if ddof is None else ddof)
+
+
+@one_program
+def _corrcoef(c: Floating) -> Any:
+    deviations = sqrt(jnp.diagonal(jnp.atleast_2d(c)).real)
+    c = ratio(ratio(c, deviations[:, None]), deviations).reshape(c.shape)
+    return lax.complex(c.real.clip(-1, 1), c.imag.clip(-1, 1)) if jnp.iscomplexobj(c) else c.clip(-1, 1)
+
+
+def corrcoef(x: Data, y: Data = None, rowvar: bool = True, *, dtype: DTypeLike | None = None) -> Any:
+    """`cov`, divided by the deviations of both variables."""
+    return _corrcoef(cov(x, y, rowvar, dtype=dtype))

@@ -33,7 +33,7 @@ def integer_dtype(function: str, low: int, high: int) -> DType:
     raise OverflowError(f"{function}: no integer dtype holds {shown}; pass a floating dtype= to round")
 
 
-def _from_numbers(obj: Any, leaves: list[Any], types: set[type], dtype: DType | None) -> np.ndarray:
+def from_numbers(obj: Any, leaves: list[Any], types: set[type], dtype: DType | None) -> np.ndarray:
     if dtype is None:
         rank = max((SCALAR_RANKS[kind] for kind in types), default=dtypes.REAL)
         dtype = integer_dtype("asarray", min(leaves), max(leaves)) if rank == INTEGER else dtypes.default_dtype(rank)
@@ -131,7 +131,7 @@ def _strong_alias(value: jax.Array) -> jax.Array:
 
 
 def asarray(
-    obj: Any, /, *, dtype: DTypeLike | None = None, device: Device | None = None, copy: bool | None = None
+    obj: Any, /, dtype: DTypeLike | None = None, *, device: Device | None = None, copy: bool | None = None
 ) -> Array:
     """An `Array` from an array, a Python number, nested sequences or a buffer.
 
@@ -155,7 +155,7 @@ def asarray(
         leaves = list(obj) if isinstance(obj, range) else jax.tree.leaves(obj)
         types = set(map(type, leaves))
         if types <= SCALAR_RANKS.keys():
-            return wrap(_upload(_from_numbers(obj, leaves, types, dtype), device))
+            return wrap(_upload(from_numbers(obj, leaves, types, dtype), device))
         if any(isinstance(leaf, jax.Array) for leaf in leaves):
             return from_jax("asarray", _from_nested_arrays(obj, dtype), dtype, device, None)
     view = host_view(obj)

@@ -153,8 +153,8 @@ def arange(
     /,
     stop: int | float | None = None,
     step: int | float = 1,
-    *,
     dtype: DTypeLike | None = None,
+    *,
     device: Device | None = None,
 ) -> Array:
     """The numbers from `start` up to but without `stop`, `step` apart. With one argument, from 0 up to that."""
@@ -272,11 +272,11 @@ def _triu(x: jax.Array, *, k: int) -> jax.Array:
     return jnp.triu(x, _within(k, x.shape))
 
 
-def tril(x: ArrayLike, /, *, k: int = 0) -> Array:
+def tril(x: ArrayLike, /, k: int = 0) -> Array:
     """Each matrix with zeros above diagonal `k`."""
     return _as_array(apply(_tril, x, k=as_int("tril", "k", k)))
 
 
-def triu(x: ArrayLike, /, *, k: int = 0) -> Array:
+def triu(x: ArrayLike, /, k: int = 0) -> Array:
     """Each matrix with zeros below diagonal `k`."""
     return _as_array(apply(_triu, x, k=as_int("triu", "k", k)))

@@ -33,6 +33,11 @@ class FloatInfo:
     smallest_normal: float
     dtype: DType
 
+    @property
+    def tiny(self) -> float:
+        """NumPy's name for `smallest_normal`."""
+        return self.smallest_normal
+
 
 @dataclass(frozen=True)
 class IntegerInfo:

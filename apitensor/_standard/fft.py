@@ -88,59 +88,59 @@ def _along_axis(function: str, x: ArrayLike, n: int | None, axis: int, norm: str
     return _along_axes(function, x, n, as_int(function, "axis", axis), norm)
 
 
-def fft(x: ArrayLike, /, *, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> ArrayLike:
+def fft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> ArrayLike:
     """The discrete Fourier transform along `axis`, of `x` cut or padded with zeros to length `n`."""
     return _along_axis("fft", x, n, axis, norm)
 
 
-def ifft(x: ArrayLike, /, *, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> ArrayLike:
+def ifft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> ArrayLike:
     """The inverse of `fft`."""
     return _along_axis("ifft", x, n, axis, norm)
 
 
-def rfft(x: ArrayLike, /, *, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> ArrayLike:
+def rfft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> ArrayLike:
     """`fft` of real input, without the negative frequencies."""
     return _along_axis("rfft", x, n, axis, norm)
 
 
-def irfft(x: ArrayLike, /, *, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> ArrayLike:
+def irfft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> ArrayLike:
     """The inverse of `rfft`. `n` is the length of the result, by default even."""
     return _along_axis("irfft", x, n, axis, norm)
 
 
-def hfft(x: ArrayLike, /, *, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> ArrayLike:
+def hfft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> ArrayLike:
     """`fft` of a Hermitian signal given by its first half. The result is real, of length `n`."""
     return _along_axis("hfft", x, n, axis, norm)
 
 
-def ihfft(x: ArrayLike, /, *, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> ArrayLike:
+def ihfft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> ArrayLike:
     """The inverse of `hfft`."""
     return _along_axis("ihfft", x, n, axis, norm)
 
 
 def fftn(
-    x: ArrayLike, /, *, s: Sequence[int] | None = None, axes: Sequence[int] | None = None, norm: Norm = "backward"
+    x: ArrayLike, /, s: Sequence[int] | None = None, axes: Sequence[int] | None = None, norm: Norm = "backward"
 ) -> ArrayLike:
     """`fft` along each of `axes`, with lengths `s`."""
     return _along_axes("fftn", x, s, axes, norm)
 
 
 def ifftn(
-    x: ArrayLike, /, *, s: Sequence[int] | None = None, axes: Sequence[int] | None = None, norm: Norm = "backward"
+    x: ArrayLike, /, s: Sequence[int] | None = None, axes: Sequence[int] | None = None, norm: Norm = "backward"
 ) -> ArrayLike:
     """The inverse of `fftn`."""
     return _along_axes("ifftn", x, s, axes, norm)
 
 
 def rfftn(
-    x: ArrayLike, /, *, s: Sequence[int] | None = None, axes: Sequence[int] | None = None, norm: Norm = "backward"
+    x: ArrayLike, /, s: Sequence[int] | None = None, axes: Sequence[int] | None = None, norm: Norm = "backward"
 ) -> ArrayLike:
     """`fftn` of real input, without the negative frequencies of the last of `axes`."""
     return _along_axes("rfftn", x, s, axes, norm)
 
 
 def irfftn(
-    x: ArrayLike, /, *, s: Sequence[int] | None = None, axes: Sequence[int] | None = None, norm: Norm = "backward"
+    x: ArrayLike, /, s: Sequence[int] | None = None, axes: Sequence[int] | None = None, norm: Norm = "backward"
 ) -> ArrayLike:
     """The inverse of `rfftn`. `s` gives the lengths of the result."""
     return _along_axes("irfftn", x, s, axes, norm)
@@ -161,12 +161,12 @@ def _frequencies(function: str, n: int, d: float, dtype: DTypeLike | None, devic
     return create(_fftfreq, spacing, n=n, one_sided=function == "rfftfreq", dtype=dtype, device=device)
 
 
-def fftfreq(n: int, /, *, d: float = 1.0, dtype: DTypeLike | None = None, device: Device | None = None) -> Array:
+def fftfreq(n: int, /, d: float = 1.0, *, dtype: DTypeLike | None = None, device: Device | None = None) -> Array:
     """The frequency of each entry of `fft`, for `n` samples that are `d` apart."""
     return _frequencies("fftfreq", n, d, dtype, device)
 
 
-def rfftfreq(n: int, /, *, d: float = 1.0, dtype: DTypeLike | None = None, device: Device | None = None) -> Array:
+def rfftfreq(n: int, /, d: float = 1.0, *, dtype: DTypeLike | None = None, device: Device | None = None) -> Array:
     """The frequency of each entry of `rfft`, for `n` samples that are `d` apart."""
     return _frequencies("rfftfreq", n, d, dtype, device)
 
@@ -177,11 +177,11 @@ def _fftshift(x: jax.Array, *, function: str, axes: _Ints) -> jax.Array:
     return jnp.roll(x, [direction * (x.shape[axis] // 2) for axis in axes], axes) if axes else x
 
 
-def fftshift(x: ArrayLike, /, *, axes: Axes = None) -> ArrayLike:
+def fftshift(x: ArrayLike, /, axes: Axes = None) -> ArrayLike:
     """A spectrum with frequency 0 moved to the middle of `axes`."""
     return apply(_fftshift, x, function="fftshift", axes=as_axes("fftshift", axes, "axes"))
 
 
-def ifftshift(x: ArrayLike, /, *, axes: Axes = None) -> ArrayLike:
+def ifftshift(x: ArrayLike, /, axes: Axes = None) -> ArrayLike:
     """The inverse of `fftshift`."""
     return apply(_fftshift, x, function="ifftshift", axes=as_axes("ifftshift", axes, "axes"))

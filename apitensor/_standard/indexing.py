@@ -69,6 +69,6 @@ def take(x: ArrayLike, indices: ArrayLike, /, *, axis: int | None = None) -> Arr
     return _gather("take", _take, x, indices, None if axis is None else as_int("take", "axis", axis))
 
 
-def take_along_axis(x: ArrayLike, indices: ArrayLike, /, *, axis: int = -1) -> ArrayLike:
+def take_along_axis(x: ArrayLike, indices: ArrayLike, /, axis: int = -1) -> ArrayLike:
     """Like `take`, with separate indices for each line along `axis`, as `argsort` gives them."""
     return _gather("take_along_axis", _take_along_axis, x, indices, as_int("take_along_axis", "axis", axis))

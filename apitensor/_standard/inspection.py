@@ -7,6 +7,7 @@ import jax
 from apitensor._array import devices, dtypes
 from apitensor._array.devices import Device, check_device
 from apitensor._array.dtypes import COMPLEX, HALF, INTEGER, KINDS, REAL, DType
+from apitensor._array.staging import is_transformed
 from apitensor._standard.data_types import isdtype
 
 # NumPy's limit, which every transfer to or from the host meets.
@@ -17,8 +18,12 @@ class Info:
     """The answers of `__array_namespace_info__`."""
 
     def capabilities(self) -> dict[str, Any]:
-        """What eager code can do. Inside `jit`, no shape may depend on data."""
-        return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": _MAX_DIMENSIONS}
+        """What code can do here. Inside a transformation such as `jit`, no shape may depend on data."""
+        return {
+            "boolean indexing": True,
+            "data-dependent shapes": not is_transformed(),
+            "max dimensions": _MAX_DIMENSIONS,
+        }
 
     def default_device(self) -> Device:
         """The device that new arrays go to."""

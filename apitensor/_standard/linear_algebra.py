@@ -52,7 +52,7 @@ def _tensordot(x1: jax.Array, x2: jax.Array, *, first: tuple[int, ...], second: 
     return jnp.tensordot(x1, x2, (first, second))
 
 
-def tensordot(x1: ArrayLike, x2: ArrayLike, /, *, axes: int | tuple[Sequence[int], Sequence[int]] = 2) -> ArrayLike:
+def tensordot(x1: ArrayLike, x2: ArrayLike, /, axes: int | tuple[Sequence[int], Sequence[int]] = 2) -> ArrayLike:
     """The sum of products over paired axes: the last `axes` of `x1` with the first of `x2`, or two lists of them."""
     if isinstance(axes, tuple | list):
         if len(axes) != 2:

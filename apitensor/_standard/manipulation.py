@@ -41,6 +41,7 @@ _MOST_JOINED = 256
 
 def broadcast_shapes(*shapes: tuple[int | None, ...]) -> tuple[int | None, ...]:
     """The shape that arrays of these shapes broadcast to. None stands for a size that is not known."""
+    shapes = tuple(shape if hasattr(shape, "__len__") else (shape,) for shape in shapes)  # type: ignore[misc]
     padded = [(1,) * (max(map(len, shapes)) - len(shape)) + tuple(shape) for shape in shapes]
     result: list[int | None] = []
     for sizes in zip(*padded, strict=True):
@@ -137,7 +138,7 @@ def expand_dims(x: ArrayLike, /, axis: int | tuple[int, ...] = 0) -> ArrayLike:
     return view_like(views.reshaped(view, tuple(shape)), x)
 
 
-def flip(x: ArrayLike, /, *, axis: Axes = None) -> ArrayLike:
+def flip(x: ArrayLike, /, axis: Axes = None) -> ArrayLike:
     """A view of `x` in reverse order along `axis`, by default along all of them."""
     view = as_view("flip", x)
     axes = resolve_axes("flip", as_axes("flip", axis), len(view.shape))
@@ -222,7 +223,7 @@ def _roll(x: jax.Array, shifts: jax.Array, *, axes: tuple[int, ...] | None) -> j
     return jnp.roll(x, shifts, axes)
 
 
-def roll(x: ArrayLike, /, shift: int | tuple[int, ...], *, axis: Axes = None) -> ArrayLike:
+def roll(x: ArrayLike, /, shift: int | tuple[int, ...], axis: Axes = None) -> ArrayLike:
     """`x` moved along `axis` by `shift`, what falls off the end coming in at the start. None rolls `x` as if flat."""
     shape = peek_array("roll", x).shape
     shifts, axes = as_ints("roll", "shift", shift), as_axes("roll", axis)

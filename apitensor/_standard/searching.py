@@ -52,7 +52,7 @@ def _count_nonzero(x: jax.Array, *, axes: tuple[int, ...] | None, keepdims: bool
     return jnp.sum(x != 0, resolve_axes("count_nonzero", axes, x.ndim), dtype, keepdims=keepdims)
 
 
-def count_nonzero(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False) -> ArrayLike:
+def count_nonzero(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> ArrayLike:
     """How many elements along `axis` are not zero."""
     if type(x) is Masked:
         return reduce_masked("count_nonzero", x, axis, keepdims)
@@ -77,7 +77,7 @@ def _searchsorted(x1: jax.Array, x2: jax.Array, *, side: str, index: DType) -> j
 
 
 def searchsorted(
-    x1: ArrayLike, x2: Operand, /, *, side: Literal["left", "right"] = "left", sorter: ArrayLike | None = None
+    x1: ArrayLike, x2: Operand, /, side: Literal["left", "right"] = "left", sorter: ArrayLike | None = None
 ) -> ArrayLike:
     """Where each of `x2` would go in the ascending `x1` (or ``x1[sorter]``): before its equals, or to their right."""
     check_choice("searchsorted", "side", side, ("left", "right"))

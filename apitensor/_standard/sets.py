@@ -49,7 +49,7 @@ def _unique(x: jax.Array, *, dtype: DType) -> tuple[jax.Array, ...]:
     return ascending, order, jnp.cumsum(opens_group, dtype=dtype) - 1, jnp.sum(opens_group, dtype=dtype)
 
 
-def _unique_parts(
+def unique_parts(
     ascending: jax.Array, order: jax.Array, groups: jax.Array, *, count: int, fields: tuple[str, ...], shape: tuple
 ) -> tuple[jax.Array, ...]:
     counts = jnp.zeros(count, groups.dtype).at[groups].add(1, indices_are_sorted=True) if count else groups
@@ -66,7 +66,7 @@ def _unique_parts(
 def _unique_fields(function: str, x: Any, fields: tuple[str, ...]) -> tuple[ArrayLike, ...]:
     *sorted_parts, count = apply(_unique, x, dtype=index_dtype())
     count = concrete_count(function, count, "use jnp.unique(x, size=...)")
-    return apply(_unique_parts, *sorted_parts, count=count, fields=fields, shape=jnp.shape(x))
+    return apply(unique_parts, *sorted_parts, count=count, fields=fields, shape=jnp.shape(x))
 
 
 def unique_all(x: ArrayLike, /) -> UniqueAllResult:

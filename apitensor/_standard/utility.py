@@ -45,9 +45,8 @@ def _diff(x: jax.Array, *ends: jax.Array, axis: int, n: int, prepends: bool) -> 
 def diff(
     x: ArrayLike,
     /,
-    *,
-    axis: int = -1,
     n: int = 1,
+    axis: int = -1,
     prepend: ArrayLike | None = None,
     append: ArrayLike | None = None,
 ) -> ArrayLike:

@@ -32,6 +32,9 @@ CALLS = [
     *["copy.copy(x)", "copy.copy(x[1:])", "copy.deepcopy(x)", "xp.unstack(x)[1]", "xp.unstack(x[0])[1]"],
     *each("xp.@@(x)", "asarray array real imag conj positive abs flip matrix_transpose transpose ravel diag sort"),
     *each("xp.@@(x)", "nan_to_num tril triu round floor ceil trunc empty_like zeros_like ones_like cumsum cumprod"),
+    *each("xp.@@(x)", "atleast_1d atleast_2d atleast_3d fliplr flipud rot90 diagonal trim_zeros copy block around"),
+    *each("xp.@@(x)", "squeeze permute_dims nancumsum"),
+    *["x.diagonal()", "x.conj()", "x.conjugate()", "x.round()", "xp.polyder(x[0], 0)", "xp.resize(x, (3, 3))"],
     *each("xp.asarray(x, @@)", "copy=True copy=False dtype='float32' device=x.device"),
     *each("xp.array(x, @@)", "copy=None copy=None,ndmin=3"),
     *each("xp.astype(x, x.dtype, copy=@@)", "True False"),
@@ -54,6 +57,7 @@ CALLS = [
     ),
     *each("@@", "a.astype('float32') s.astype('float32') a.reshape(()) s.reshape(()) x[0]@x[1] x.sum() x.std()"),
     *each("xp.@@(a)", "asarray array exp zeros_like sum median nan_to_num"),
+    *each("xp.@@(x)", "nanmax nanargmin nanmean nanstd nansum nanmedian ptp trace average linalg.norm"),
     *each("xp.@@(s)", "asarray array exp ones_like"),
     *each("xp.@@", "zeros(()) ones(()) full((),2.0) asarray(1.0) where(a>0,a,s) tile(a,()) roll(a,0) pad(a,0)"),
     *each("xp.@@", "dot(x[0],x[1]) vecdot(x[0],x[1]) tensordot(x,x) linalg.det(x) linalg.trace(x) clip(a,0,9)"),
@@ -97,7 +101,7 @@ def test_a_result_aliases_and_takes_writes_as_in_numpy(call):
 
 
 def test_results_alias_in_the_same_way_under_jit():
-    calls, outcomes = [call for call in CALLS if not any(x in call for x in ("x>2", "device", "True]"))], []
+    calls, outcomes = [call for call in CALLS if not any(x in call for x in ("x>2", "device", "True]", "trim"))], []
 
     @jax.jit
     def program():
@@ -115,8 +119,8 @@ def test_every_function_that_gives_a_view_of_a_matrix_in_numpy_is_among_the_call
     for ours, theirs in ((xp, np), (xp.linalg, np.linalg), (xp.fft, np.fft), (xp.Array, np.ndarray)):
         for name in dir(ours):
             if not name.startswith("_") and inspect.isfunction(getattr(ours, name)) and hasattr(theirs, name):
-                with contextlib.suppress(TypeError, ValueError), np.errstate(all="ignore"):
-                    viewing += [name] * np.shares_memory(getattr(theirs, name)(DATA), DATA)
+                with contextlib.suppress(TypeError, ValueError, AttributeError), np.errstate(all="ignore"):
+                    viewing += [name] * np.shares_memory(getattr(theirs, name)(data := DATA.copy()), data)
     # DLPack is an export, which the manual says never changes.
     assert [name for name in viewing if not any(f".{name}(" in call for call in CALLS)] == ["from_dlpack"]
 

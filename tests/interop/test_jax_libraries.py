@@ -36,3 +36,14 @@ def test_an_equinox_layer_runs_and_differentiates_on_array_parameters():
     gradient = xp.grad(lambda layer: xp.sum(layer(xp.asarray(x))))(layer)
     assert isinstance(gradient.weight, xp.Array)
     assert gradient.weight.tolist() == [x.tolist()] * 2
+
+
+def test_a_flax_convolution_runs_and_differentiates_on_arrays():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    layer = jax.tree.map(xp.asarray, nnx.Conv(1, 1, (3,), padding="VALID", rngs=nnx.Rngs(0)))
+    x = np.arange(6.0, dtype="float32")
+    expected = np.correlate(x, np.asarray(layer.kernel[...]).ravel())
+    for call in (lambda layer, x: layer(x), nnx.jit(lambda layer, x: layer(x))):
+        np.testing.assert_allclose(call(layer, xp.asarray(x).reshape(1, 6, 1)).ravel(), expected, rtol=1e-6)
+    gradient = xp.grad(lambda layer: layer(xp.asarray(x).reshape(1, 6, 1)).sum())(layer)
+    assert gradient.kernel[...].ravel().tolist() == [6, 10, 14]

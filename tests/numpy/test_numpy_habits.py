@@ -9,40 +9,9 @@ import numpy as np
 import pytest
 
 import apitensor as xp
+from tests.numpy.calls import DATA
 
 pytestmark = pytest.mark.usefixtures("x64")
-
-rng = np.random.default_rng(14)
-DATA = {
-    "m": rng.normal(size=(3, 4)),
-    "t": rng.normal(size=(2, 4, 3)),
-    "v": rng.normal(size=4),
-    "i": rng.integers(0, 6, size=7),
-    "odd": np.array([np.nan, np.inf, -np.inf, -0.5]),
-    "z": np.array([complex(np.nan, np.inf), 1 - 2j]),
-}
-CALLS = [
-    *["xp.array(m, 'float32', ndmin=3)", "xp.concatenate([m, m], 1)", "xp.concatenate(t, None, dtype='float32')"],
-    *[
-        "xp.concatenate((v, [1.0]))",
-        "xp.transpose(t)",
-        "xp.transpose(t, (1, 2, 0))",
-        "xp.ravel(t, 'F')",
-        "xp.cumsum(m)",
-    ],
-    *["xp.cumprod(m, 1)", "xp.dot(m, v)", "xp.dot(t, m)", "xp.dot(v, v)", "xp.dot(2.0, m)", "xp.outer(m, v)"],
-    *["xp.diag(odd, -1)", "xp.diag(v, 2)", "xp.diag(m, 1)", "xp.einsum('bij,ki->bkj', t, m, optimize=True)"],
-    *["xp.einsum(m, [0, 1], v, [1])", "xp.einsum(t, [..., 1], [1, ...])", "xp.pad(m, 1)", "xp.pad(i, 9, 'reflect')"],
-    *["xp.pad(m, ((1, 0), (0, 2)), constant_values=((1, 2), (3, 4)))", "xp.pad(i, (2, 1), constant_values=7.0)"],
-    *["xp.pad(m, 2, 'linear_ramp', end_values=5)", "xp.pad(m, 1, 'mean', stat_length=2)", "xp.pad(v, 3, 'wrap')"],
-    *["xp.median(m)", "xp.median(t, (0, 2), keepdims=True)", "xp.median(i)", "xp.median(i[1:])", "xp.median(odd)"],
-    *["xp.median(odd[1:2])", "xp.nan_to_num(odd)", "xp.nan_to_num(odd, nan=np.inf, posinf=1)", "xp.nan_to_num(z)"],
-    *["xp.nan_to_num(i)", "m.argmax()", "m.argmin(0, keepdims=True)", "t.transpose()", "t.transpose(0, 2, 1)"],
-    *["t.transpose((2, 0, 1))", "m.T.ravel()", "m.flatten('F')", "m[None, :, :1].squeeze()", "m[:1, :1].squeeze(1)"],
-    *["m.std()", "m.var(1, ddof=1, keepdims=True)", "m.prod(0)", "m.clip(-0.5, 0.5)", "i.clip(max=2.5)"],
-    *["np.std(m, 0)", "np.argmax(m)", "np.clip(m, 0, None)", "m.view(float)", "m.view('int16')", "z.view(float)"],
-    *["odd.view(complex)", "m.astype(dtype='float32')", "z.real", "m.imag"],
-]
 
 
 def evaluate(call, space, convert):
@@ -53,29 +22,8 @@ def assert_agrees(actual, expected):
     np.testing.assert_allclose(np.asarray(actual), expected, rtol=1e-13, atol=1e-14, strict=True)
 
 
-@pytest.mark.parametrize("call", CALLS)
-def test_a_call_agrees_with_numpy(call):
-    actual = evaluate(call, xp, xp.asarray)
-    assert isinstance(actual, xp.Array)
-    assert_agrees(actual, evaluate(call, np, np.array))
-
-
 def test_dot_sums_over_the_last_axis_but_one_of_its_second_operand():
     assert_agrees(evaluate("xp.dot(m, t)", xp, xp.asarray), np.einsum("ik,bkj->ibj", DATA["m"], DATA["t"]))
-
-
-def test_the_calls_work_under_jit_and_give_jax_arrays_for_jax_arrays():
-    calls = [call for call in CALLS[1:] if call.startswith("xp.")]
-    results = jax.jit(lambda: [evaluate(call, xp, jnp.asarray) for call in calls])()
-    for call, actual in zip(calls, results, strict=True):
-        assert isinstance(actual, jax.Array), call
-        assert_agrees(actual, evaluate(call, np, np.array))
-
-
-@pytest.mark.parametrize("options", ["", "minlength=9", "weights=v[i % 4]", "i"])
-def test_bincount_agrees_with_numpy(options):
-    call = f"xp.bincount(i, {options})"
-    assert_agrees(evaluate(call, xp, xp.asarray), evaluate(call, np, np.array))
 
 
 def test_bincount_needs_only_its_bins_to_be_concrete():
@@ -87,23 +35,6 @@ def test_a_median_neither_overflows_nor_rounds_its_integers():
     with jax.enable_x64(False):
         assert xp.median(xp.asarray([3e38, 3e38])).item() == np.float32(3e38)
         assert xp.median(xp.asarray([-(2**30) - 1, 2**30 + 2])).item() == 0.5
-
-
-@pytest.mark.parametrize(
-    "call",
-    ["m.ravel()", "m.T.ravel('F')", "m[:, ::2].ravel()", "m.flatten()", "xp.array(m)", "m.view()", "m.squeeze()"],
-)
-def test_a_write_reaches_the_base_where_it_does_in_numpy(call):
-    ours, theirs = xp.asarray(DATA["m"]), DATA["m"].copy()
-    for space, m in ((xp, ours), (np, theirs)):
-        eval(call, {"xp": space, "m": m})[...] = 7
-    np.testing.assert_array_equal(ours, theirs)
-
-
-def test_nan_to_num_works_in_place_when_told_to():
-    x = xp.asarray([np.nan, np.nan])
-    xp.nan_to_num(x[1:], copy=False)
-    np.testing.assert_array_equal(x, [np.nan, 0])
 
 
 def test_in_and_bytes():
@@ -152,12 +83,13 @@ def test_top_k_orders_zeros_and_nan_as_sort_does_and_has_a_gradient():
         ("i.view(complex)", ValueError, "must hold whole complex128 numbers"),
         ("v.view('int8').__setitem__(0, 1)", ValueError, "read-only"),
         ("xp.float", AttributeError, "no attribute 'float'; use xp.float32, xp.float64"),
-        ("xp.arcsin", AttributeError, "use xp.asin"),
+        ("xp.cat", AttributeError, "use xp.concat"),
         ("xp.solve", AttributeError, "use xp.linalg.solve"),
-        ("xp.histogram", AttributeError, "use jax.numpy.histogram"),
+        ("xp.float8_e5m2", AttributeError, "use jax.numpy.float8_e5m2"),
+        ("v.sqrt", AttributeError, r"use xp.sqrt\(x\)"),
         ("xp.nonesuch", AttributeError, "has no attribute 'nonesuch'$"),
-        ("v.fill", AttributeError, r"no attribute 'fill'; use x\[...\] = value"),
-        ("v.cumsum", AttributeError, r"use xp.cumsum\(x\)"),
+        ("v.fill_", AttributeError, r"no attribute 'fill_'; use x.fill\(value\)"),
+        ("v.median", AttributeError, r"use xp.median\(x\)"),
     ],
 )
 def test_an_error_says_what_is_allowed(statement, error, message):

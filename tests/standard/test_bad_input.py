@@ -7,7 +7,7 @@ import pytest
 import apitensor as xp
 
 CASES = [
-    ("xp.sin([1.0])", TypeError, "sin: an argument is of type list"),
+    ("xp.sin({1.0})", TypeError, "sin: an argument is of type set"),
     ("xp.add(x, 'a')", TypeError, "add: an argument is of type str"),
     ("xp.sin(np.array(['a']))", TypeError, "not supported"),
     ("small + 300", OverflowError, "add: 300 does not fit uint8"),
@@ -25,7 +25,7 @@ CASES = [
     ("xp.linspace(0, 1000, 3, dtype=xp.int8)", OverflowError, "linspace: 1000 does not fit"),
     ("xp.asarray(np.ones(2, 'timedelta64[s]'))", TypeError, "not supported"),
     ("xp.linalg.solve(x[:, :2], small)", ValueError, "equally many rows"),
-    ("x.sum(out=small)", TypeError, "sum: out is of type Array"),
+    ("x.sum(out=small)", ValueError, r"sum: out has shape \(3,\)"),
     ("xp.zeros((2, -1))", ValueError, r"zeros: shape is \(2, -1\)"),
     ("xp.zeros(2.0)", TypeError, "zeros: shape is 2.0"),
     ("xp.zeros(2, dtype='text')", TypeError, "zeros: dtype is 'text'"),

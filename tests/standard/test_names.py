@@ -4,6 +4,7 @@ import doctest
 import inspect
 import subprocess
 import sys
+from inspect import Parameter
 
 import array_api_strict as strict
 import pytest
@@ -13,14 +14,6 @@ from apitensor._array import array, autodiff
 from apitensor._standard import conversion
 
 STRICT_ONLY = {"ArrayAPIStrictFlags", "Device", "ModuleType"}
-BEYOND_THE_STANDARD = {
-    *("Array", "bfloat16", "float16", "grad", "value_and_grad", "implementation"),
-    *("jit", "loop", "loop_while", "when"),
-    *("allclose", "array_equal", "isclose", "ravel_multi_index", "unravel_index"),
-    *("array", "concatenate", "cumprod", "cumsum", "diag", "dot", "einsum", "outer", "ravel", "transpose"),
-    *("bincount", "median", "nan_to_num", "pad", "top_k"),
-    *("format_array", "printoptions", "save", "load"),
-}
 ARRAY_MEMBERS = """
     dtype device mT ndim shape size T __abs__ __array_namespace__ __bool__ __complex__ __dlpack__
     __dlpack_device__ __eq__ __float__ __ge__ __getitem__ __gt__ __index__ __int__ __invert__ __le__ __lt__ __ne__
@@ -34,6 +27,10 @@ def standard_names(module):
     return {name for name in [*module.__all__, *unlisted] if name not in STRICT_ONLY and "strict_flags" not in name}
 
 
+def is_function(value):
+    return isinstance(value, xp.ufunc) or (inspect.isfunction(value) and value.__module__.startswith("apitensor"))
+
+
 def parameters(function):
     """Names, kinds and defaults. Where array-api-strict hides a default behind a sentinel, the standard has None."""
     return [
@@ -43,32 +40,35 @@ def parameters(function):
 
 
 def differences(ours, theirs):
-    mine, expected = parameters(ours), parameters(theirs)
-    if len(mine) != len(expected):
-        return [(mine, expected)]
-    return [
-        (given, wanted)
-        for given, wanted in zip(mine, expected, strict=True)
-        if given[0] != "self"
-        if given[1] != wanted[1]
-        or (given[0] != wanted[0] and wanted[1] != inspect.Parameter.POSITIONAL_ONLY)
-        or (given[2] != wanted[2] and wanted[2] is not inspect.Parameter.empty)
-    ]
+    """The standard's parameters that cannot be passed as it says. NumPy may add more."""
+    mine, wrong = [p for p in parameters(ours) if p[0] != "self"], []
+    named = {name: (kind, default) for name, kind, default in mine}
+    for place, (name, kind, default) in enumerate(p for p in parameters(theirs) if p[0] != "self"):
+        if kind is Parameter.KEYWORD_ONLY:
+            own_name, (own_kind, own_default) = name, named.get(name, (None, None))
+        else:
+            own_name, own_kind, own_default = mine[place]
+        is_passable = own_kind in (kind, Parameter.POSITIONAL_OR_KEYWORD) and (
+            own_name == name or kind is Parameter.POSITIONAL_ONLY
+        )
+        if not is_passable or (own_default != default and default is not Parameter.empty):
+            wrong.append(name)
+    required = [[p for p in side if p[2] is Parameter.empty and p[0] != "self"] for side in (mine, parameters(theirs))]
+    return wrong + required[0][len(required[1]) :]
 
 
 MODULES = [(xp, strict), (xp.linalg, strict.linalg), (xp.fft, strict.fft)]
 
 
 @pytest.mark.parametrize(("ours", "theirs"), MODULES, ids=["main", "linalg", "fft"])
-def test_the_public_names_are_the_standards_and_the_listed_extras(ours, theirs):
-    extras = BEYOND_THE_STANDARD | {"fft", "linalg", "__version__"} if ours is xp else set()
-    assert set(ours.__all__) == standard_names(theirs) | extras
+def test_every_name_of_the_standard_is_public(ours, theirs):
+    assert standard_names(theirs) - set(ours.__all__) == set()
     assert [name for name in ours.__all__ if not hasattr(ours, name)] == []
 
 
 @pytest.mark.parametrize(("ours", "theirs"), MODULES, ids=["main", "linalg", "fft"])
 def test_every_function_has_the_standards_signature(ours, theirs):
-    functions = [name for name in standard_names(theirs) if inspect.isfunction(getattr(ours, name))]
+    functions = [name for name in standard_names(theirs) if is_function(getattr(ours, name))]
     assert len(functions) >= 14
     found = {name: differences(getattr(ours, name), getattr(theirs, name)) for name in functions}
     assert {name: wrong for name, wrong in found.items() if wrong} == {}
@@ -76,9 +76,11 @@ def test_every_function_has_the_standards_signature(ours, theirs):
 
 @pytest.mark.parametrize("module", [xp, xp.linalg, xp.fft])
 def test_every_function_is_documented_and_annotated(module):
-    for function in filter(inspect.isfunction, (getattr(module, name) for name in module.__all__)):
+    for function in filter(is_function, (getattr(module, name) for name in module.__all__)):
         assert function.__doc__, function
-        assert set(function.__annotations__) == {*inspect.signature(function).parameters, "return"}, function
+        signature = inspect.signature(function)
+        annotations = [signature.return_annotation, *(p.annotation for p in signature.parameters.values())]
+        assert all(annotation is not Parameter.empty for annotation in annotations), function
 
 
 def test_the_array_has_every_member_of_the_standard():
