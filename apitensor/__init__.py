@@ -94,6 +94,7 @@ from apitensor._numpy.writing import flat_view as _flat_view
 from apitensor._printing.printing import array_repr as _array_repr
 from apitensor._standard.data_types import reinterpret as _reinterpret
 from apitensor._standard.in_place import in_place as _in_place
+from apitensor._standard.in_place import store_through_slices as _store_through_slices
 
 if not _typing.TYPE_CHECKING:  # A type checker would then let any name pass.
     __getattr__ = _missing
@@ -155,5 +156,6 @@ _register(
     array_repr=_array_repr,
     flat_view=_flat_view,
     in_place=_in_place,
+    store_through_slices=_store_through_slices,
     reinterpret=_reinterpret,
 )

@@ -88,12 +88,13 @@ class DerivedState(WriteState):
 class Handle:
     """The state of an `Array`."""
 
-    __slots__ = ("_exported", "_is_result", "_state", "_trace", "_value", "_view")
+    __slots__ = ("_exported", "_expression", "_is_result", "_state", "_trace", "_value", "_view")
 
     _value: Any  # a shared `jax.Array`, or whatever `jax.tree.map` put here; None if it is owned, lent or a view
     _view: View | None
     _state: WriteState | None
     _is_result: bool  # of a base: it was computed, not created or converted. See `is_scalar`.
+    _expression: Any  # of some traced results, and else not set: see `expressions`
     _trace: Any  # the transformation that it was made in
     _exported: tuple[int, jax.Array] | None  # of a view: its last export, and its base's version then
 

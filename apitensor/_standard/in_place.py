@@ -9,11 +9,12 @@ import numpy as np
 
 from apitensor._array import ownership
 from apitensor._array.arguments.intake import as_operand, is_tracer, promoted_dtype, storable
-from apitensor._array.array import Array, wrap
+from apitensor._array.array import Array, wrap, wrap_view
 from apitensor._array.boundary import unwrap
 from apitensor._array.dtypes import COMPLEX, INTEGER, NARROW, WIDE, check_same_kind, rank_of
 from apitensor._array.eager.addresses import update_if_rare
 from apitensor._array.execution import Formula
+from apitensor._array.expressions import as_slice_operation
 from apitensor._array.indexing import read_write
 from apitensor._array.indexing.access import overlaps, store
 from apitensor._array.indexing.views import View
@@ -39,6 +40,9 @@ def _update(name: str, x: Array, other: Any) -> None:
             new = _fitted(name, new, old)
         if ownership.replace_if_unchanged(x, old, new):
             return
+    elif x._view is not None and as_slice_operation(other, x._view):
+        x[...] = getattr(namespace, name)(x, other)
+        return
     elif x._view is not None and name != "matmul":
         exponent = other if name == "pow" and type(other) is int else None
         operand = as_operand(name, other, promoted_dtype(name, x, other))
@@ -50,6 +54,13 @@ def _update(name: str, x: Array, other: Any) -> None:
     ownership.check_writable(x)
     bases = (base, ownership.base_of(other)) if type(other) is Array else (base,)
     ownership.holding(bases, _in_two_steps, name, x, other)
+
+
+def store_through_slices(name: str, function: Callable[..., jax.Array], operands: list[Array], target: View) -> None:
+    """Store the elementwise ``function(*operands)`` in `target`, as one slice operation."""
+    from apitensor.slices._operations import apply_as  # Importing the family takes half as long as the namespace.
+
+    apply_as(name, function, operands, wrap_view(target))
 
 
 def _fitted(name: str, result: Array, like: Any) -> Array:

@@ -16,6 +16,7 @@ from apitensor._array.boundary import ArrayLike, unwrap
 from apitensor._array.dtypes import NARROW, SCALAR_RANKS, WIDE, DType, Scalar, common_dtype, rank_of, scalar_as
 from apitensor._array.eager.changing_sizes import elementwise, searched
 from apitensor._array.execution import Formula, call_wide, compiled, name_of, weak
+from apitensor._array.expressions import is_large_arithmetic, note
 from apitensor._array.host_memory import LENT, snapshot
 from apitensor._array.indexing.access import compute
 from apitensor._array.integer_parts import is_rounded_by
@@ -127,11 +128,14 @@ def apply_promoted(formula: Formula, /, *operands: Any, **options: Any) -> Any:
 def unary(formula: Formula, x: Any) -> Any:
     """`apply` for an elementwise formula of one operand."""
     if type(x) is Array:
+        if x._trace is not OUTSIDE:
+            if is_number(x):
+                return wrap_result(weak(apply(formula, unwrap(x))))
+            if is_large_arithmetic(formula, x):
+                return note(apply(formula, x), formula, x)
         value = x._value
         if value is None:
             return elementwise(formula, (x,))
-        if x._trace is not OUTSIDE and is_number(x):
-            return wrap_result(weak(apply(formula, value)))
         if value.dtype not in WIDE or _x64.value:
             return wrap_result(compiled(formula)(value))
     elif type(x) is Masked:
@@ -169,8 +173,11 @@ def binary(
         if careful is elementwise and Masked in (type(x1), type(x2)):
             return under_mask(functools.partial(binary, formula, otherwise=otherwise), x1, x2)
         return _binary_of_any(formula, x1, x2, otherwise)
-    if x._trace is not OUTSIDE and is_number(x1) and is_number(x2):  # `dt / 2` must widen no array that it meets.
-        return wrap_result(weak(_binary_of_any(formula, unwrap(x1), unwrap(x2), otherwise)))
+    if x._trace is not OUTSIDE:
+        if is_number(x1) and is_number(x2):  # `dt / 2` must widen no array that it meets.
+            return wrap_result(weak(_binary_of_any(formula, unwrap(x1), unwrap(x2), otherwise)))
+        if is_large_arithmetic(formula, x1, x2):
+            return note(_binary_of_any(formula, x1, x2, otherwise), formula, x1, x2)
     value = x._value
     dtype = (value if value is not None else x._view or x).dtype
     direct = value is not None and (dtype not in WIDE or _x64.value)

@@ -8,12 +8,14 @@ from jax import lax
 
 from apitensor._array.arguments.intake import storable
 from apitensor._array.eager.addresses import update_if_rare
+from apitensor._array.expressions import as_slice_operation
 from apitensor._array.indexing import keys, read_write
 from apitensor._array.indexing.access import compute_on_views, read_now, store, taken
 from apitensor._array.indexing.keys import Selection
 from apitensor._array.indexing.read_write import Picking, picked_shape
 from apitensor._array.indexing.views import View, are_same
 from apitensor._array.masked import Masked, padded_like, traced_mask_error
+from apitensor._array.operators import namespace
 from apitensor._array.ownership import Handle, check_writable
 
 
@@ -114,5 +116,7 @@ def assign(x: Handle, key: Any, value: Any) -> None:
         store(_setitem, target, (value, *points), {"picking": picking}, any_sharding=True)
     elif isinstance(value, Handle) and value._view is not None and are_same(value._view, target):
         check_writable(target)  # Python ends `x[key] += y` this way, when the work is done.
+    elif operation := as_slice_operation(value, target):
+        namespace.store_through_slices("__setitem__", *operation, target)
     elif not (target.shape and update_if_rare(_assign, target, (value,))):
         store(_setitem, target, (value,), {}, any_sharding=True)
