@@ -60,7 +60,7 @@ class Array(Handle, Operators):
 
     def __getitem__(self, key: Any, /) -> Array:
         """The selected elements, by NumPy's rules: a view, unless `key` holds arrays or names one element."""
-        selection = keys.parse(keys.as_entries(key), self.shape)
+        selection = keys.select(key, self.shape)
         view = taken(self, selection.layer)
         if selection.mask is not None:
             return items.read_masked(view, selection)  # type: ignore[return-value]

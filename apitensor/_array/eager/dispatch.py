@@ -15,12 +15,14 @@ from apitensor._array.array import Array, wrap_result
 from apitensor._array.boundary import ArrayLike, unwrap
 from apitensor._array.dtypes import NARROW, SCALAR_RANKS, WIDE, DType, Scalar, common_dtype, rank_of, scalar_as
 from apitensor._array.eager.changing_sizes import elementwise, searched
+from apitensor._array.eager.digits import resident
 from apitensor._array.execution import Formula, call_wide, compiled, name_of, weak
 from apitensor._array.expressions import is_large_arithmetic, note
 from apitensor._array.host_memory import LENT, snapshot
 from apitensor._array.indexing.access import compute
 from apitensor._array.integer_parts import is_rounded_by
 from apitensor._array.masked import Masked, under_mask
+from apitensor._array.ownership import is_eager, peek_buffer
 from apitensor._array.staging import OUTSIDE
 
 Operand: TypeAlias = ArrayLike | Scalar
@@ -194,6 +196,8 @@ def binary(
             return wrap_result(program(value, second))
     elif type(other) in SCALAR_RANKS and SCALAR_RANKS[type(other)] <= rank_of(dtype):
         number = scalar_as(name_of(formula), other, dtype)[()]
+        if (direct or dtype not in WIDE) and is_eager():
+            number = resident(number, peek_buffer(x))
         if direct:
             return wrap_result(compiled(formula)(value, number) if x is x1 else compiled(formula)(number, value))
         return careful(formula, (x, number) if x is x1 else (number, x))

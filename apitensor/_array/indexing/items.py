@@ -106,7 +106,7 @@ def assign(x: Handle, key: Any, value: Any) -> None:
         if mask.shape == shape[: mask.ndim] and _fits(value.shape, shape[mask.ndim :]):
             store(_setitem_where, x, (value, mask), {}, any_sharding=True)
             return
-    layer, _, picking, points, mask = selection = keys.parse(entries, shape)
+    layer, _, picking, points, mask = selection = keys.select(tuple(entries), shape)
     target = taken(x, layer)
     if mask is not None:
         _assign_masked(target, selection, value)

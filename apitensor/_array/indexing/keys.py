@@ -1,6 +1,7 @@
 """The index parser: NumPy's rules and `span`, for `Array` and for `slices.view`."""
 
 import dataclasses
+import functools
 import operator
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ from apitensor._array.ownership import Handle
 _Cut = tuple[int, int, int | None, str]
 _POINT: _Cut = (1, 1, None, "checked")
 _ALL = slice(None)
+_CACHED_SLICES = 1024
 _PLAIN_BOUNDS = frozenset({int, type(None)})
 _PLAIN_ENTRIES = frozenset({int, slice, type(None), type(Ellipsis)})
 
@@ -170,6 +172,21 @@ def _one_for_each_axis(entries: list[Any], shape: tuple[int, ...]) -> list[Any]:
     if not ellipses:
         return entries + [_ALL] * spare
     return [*entries[: ellipses[0]], *[_ALL] * spare, *entries[ellipses[0] + 1 :]]
+
+
+def select(key: Any, shape: tuple[int, ...]) -> Selection:
+    """`parse` for an index as it was written. Plain slices are remembered, as each step of a stencil has them."""
+    bounds: list[Any] = []
+    for entry in key if type(key) is tuple else (key,):
+        if type(entry) is not slice:
+            return parse(as_entries(key), shape)
+        bounds += entry.start, entry.stop, entry.step
+    return _sliced(shape, *bounds) if _PLAIN_BOUNDS.issuperset(map(type, bounds)) else parse(as_entries(key), shape)
+
+
+@functools.lru_cache(maxsize=_CACHED_SLICES)
+def _sliced(shape: tuple[int, ...], *bounds: int | None) -> Selection:
+    return parse(list(map(slice, bounds[::3], bounds[1::3], bounds[2::3])), shape)
 
 
 def parse(entries: list[Any], shape: tuple[int, ...]) -> Selection:
