@@ -1,7 +1,7 @@
-"""How much a compressed index changes a ranking: ``python -m benchmarks.quality``. It needs torch and transformers.
+"""How much a compressed index changes a ranking: ``python -m benchmarks.quality``.
 
 Each of the demo's docstrings is searched for among all the function bodies, on the token embeddings of a pretrained
-encoder, which is downloaded from Hugging Face.
+encoder, which is downloaded from Hugging Face. That needs the `examples` extra.
 """
 
 import argparse
@@ -10,29 +10,28 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from apitensor import ragged
+import apitensor as xp
+from apitensor import nn, ragged
 from apitensor.demo.corpus import Words, read_pairs
+from examples import bert
 
 _MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-_BATCH, _TOP, _RERANKED = 32, 10, 100
+_CAPACITY, _COUNT, _TOP, _RERANKED = 2048, 128, 10, 100
 
 
 def _embed(texts: Sequence[Words]) -> ragged.Ragged:
     """A unit vector for each token, in bfloat16."""
-    import torch
-    import transformers
-
-    tokenizer, model = (kind.from_pretrained(_MODEL) for kind in (transformers.AutoTokenizer, transformers.AutoModel))
-    order, rows = np.argsort([len(text) for text in texts]), {}
-    for members in np.split(order, range(_BATCH, len(order), _BATCH)):
-        batch = tokenizer([" ".join(texts[i]) for i in members], padding=True, truncation=True, return_tensors="pt")
-        with torch.inference_mode():
-            tokens = torch.nn.functional.normalize(model(**batch).last_hidden_state, dim=-1)
-        rows |= {i: x[real].numpy() for i, x, real in zip(members, tokens, batch.attention_mask.bool(), strict=True)}
-    return ragged.Ragged.from_list([rows[i] for i in range(len(texts))], dtype=jnp.bfloat16)
+    encoder, tokenizer = bert.load(_MODEL)
+    tokens = (tokenizer.encode(" ".join(text)).ids for text in texts)
+    embed = jax.jit(lambda encoder, batch: encoder(batch).map(nn.normalize).astype(jnp.bfloat16))
+    rows = []
+    for batch, ids in ragged.batches(tokens, capacity=_CAPACITY, count=_COUNT, max_length=encoder.max_length):
+        rows += np.split(np.asarray(embed(encoder, batch).values), np.asarray(batch.offsets)[1:])[: sum(ids >= 0)]
+    return ragged.Ragged.from_list(rows)
 
 
 def _report(name: str, row_bytes: float, ids: Any, answers: np.ndarray, expected: Any) -> None:
@@ -42,14 +41,7 @@ def _report(name: str, row_bytes: float, ids: Any, answers: np.ndarray, expected
     print(f"| {name} | {row_bytes:.0f} | {reciprocal_ranks.mean():.3f} | {overlap:.3f} |", flush=True)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.quality", description=__doc__)
-    parser.add_argument("--queries", type=int, default=500, metavar="N", help="drawn at random (default: %(default)s)")
-    count = parser.parse_args().queries
-    pairs = read_pairs(Path(sysconfig.get_path("stdlib")))
-    answers = np.random.default_rng(0).permutation(len(pairs))[:count]
-    queries, documents = _embed([pairs[i].query for i in answers]), _embed([pair.body for pair in pairs])
-    print(f"{len(queries):,} queries, {len(documents):,} documents, {documents.capacity:,} rows\n")
+def _compare(queries: ragged.Ragged, documents: ragged.Ragged, answers: np.ndarray) -> None:
     print(f"| index | bytes for a row | MRR@{_TOP} | overlap of the top {_TOP} |\n|---|---|---|---|")
 
     _, expected = ragged.maxsim_topk(queries, documents, _TOP)
@@ -62,6 +54,29 @@ def main() -> None:
     order = jnp.argsort(ragged.maxsim(queries, indexes[8], candidates=ids), descending=True)
     reranked = jnp.take_along_axis(ids, order, axis=1)
     _report(f"1-bit, its best {_RERANKED} reranked at 8", sizes[1] + sizes[8], reranked, answers, expected)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.quality", description=__doc__)
+    parser.add_argument("--queries", type=int, default=500, metavar="N", help="drawn at random (default: %(default)s)")
+    parser.add_argument("--documents", type=int, metavar="N", help="search only so many, with the queries' own")
+    parser.add_argument(
+        "--search",
+        nargs="+",
+        default=["auto"],
+        choices=["auto", "xla", "pallas", "interpret"],
+        help="a table for each of these implementations. The kernels round the queries, in the interpreter too",
+    )
+    arguments = parser.parse_args()
+    pairs = read_pairs(Path(sysconfig.get_path("stdlib")))
+    drawn = np.random.default_rng(0).permutation(len(pairs))[: arguments.documents]
+    kept, asked = np.sort(drawn), drawn[: arguments.queries]
+    queries, documents = _embed([pairs[i].query for i in asked]), _embed([pairs[i].body for i in kept])
+    print(f"{len(queries):,} queries, {len(documents):,} documents, {documents.capacity:,} rows", flush=True)
+    for name in arguments.search:
+        print(f"\n{name}, on {jax.devices()[0].device_kind}:\n")
+        with xp.implementation(name):
+            _compare(queries, documents, kept.searchsorted(asked))
 
 
 if __name__ == "__main__":

@@ -105,10 +105,11 @@ class Index:
             if (unknown := next((name for name in names if name not in self._serials), None)) is not None:
                 raise KeyError(f"delete: no document has the id {unknown!r}")
             dead = self._serials_of(names)
+            pieces, removals = tuple(piece.without(dead) for piece in self._pieces.all), map(self._serials.pop, names)
             with self._pieces.lock:
-                self._pieces.all = tuple(piece.without(dead) for piece in self._pieces.all)
-                for name in names:
-                    del self._serials[name]
+                self._pieces.all = pieces
+                list(removals)  # Unlike a loop, a Ctrl-C cannot stop this halfway.
+            del pieces  # A repacking frees each piece as it goes.
             self._pieces.tidy()
 
     def search(
@@ -167,9 +168,10 @@ class Index:
         serials, replaced = range(first, first + len(names)), self._serials_of(names)
         documents = Documents(names, np.arange(serials.start, serials.stop), lengths, read)
         pieces = self._pieces.extended(tuple(piece.without(replaced) for piece in self._pieces.all), documents)
+        additions = zip(names, serials, strict=True)
         with self._pieces.lock:
             self._pieces.all = pieces
-            self._serials.update(zip(names, serials, strict=True))
+            self._serials.update(additions)
         del pieces  # A repacking frees each piece as it goes.
         self._pieces.tidy()
 

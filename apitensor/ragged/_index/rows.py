@@ -5,6 +5,7 @@ Rows move in chunks of three sizes, and their places are operands. So no program
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -77,7 +78,9 @@ def _write(arrays: list[jax.Array], chunk: Arrays, span: jax.Array) -> list[jax.
 def write(arrays: list[jax.Array], chunk: Arrays, first: int, count: int) -> None:
     """Put the first ``count`` rows of ``chunk`` into ``arrays`` from row ``first`` on, in place."""
     with _keeping_width(arrays[-1].dtype):
-        arrays[:] = _write(arrays, jax.device_put(list(chunk), arrays[0].device), np.array([first, count], int32))
+        operands = arrays, jax.device_put(list(chunk), arrays[0].device), np.array([first, count], int32)
+        # Python runs no bytecode between this call and the assignment, where a Ctrl-C would lose the donated arrays.
+        arrays[:] = itertools.chain.from_iterable(itertools.starmap(_write, [operands]))
 
 
 def _gather(places: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
