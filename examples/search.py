@@ -145,7 +145,7 @@ def search(arguments: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    sys.stdout.reconfigure(errors="replace")  # for a terminal that lacks a file's script
+    sys.stdout.reconfigure(encoding="utf-8")  # as the files are, whatever the locale
     try:
         search(parse_arguments())
     except (OSError, ValueError) as error:

@@ -69,12 +69,12 @@ def _groups(sequences: Iterator[Any], capacity: int, count: int, most: int | Non
 def _filled(groups: Iterator[list[Any]], capacity: int, count: int) -> Iterator[tuple[Ragged, np.ndarray]]:
     first, parts = 0, list[Any]()
     for group in groups:
-        places, spare = range(first, first + len(group)), (0, count - len(group))
-        offsets = np.pad(np.cumsum([0, *map(len, group)]), spare, mode="edge")
+        places, spare = range(first, first + len(group)), count - len(group)
+        offsets = np.cumsum([0, *map(len, group), *[0] * spare])
         if offsets[-1] or not parts:
             parts = _sources.as_parts("batches", [f"sequence {place}" for place in places], group)
         else:  # Empty lists say nothing of the rows, so these are like the last batch's.
             parts = [np.zeros((0, *parts[0].shape[1:]), dtype_of_rows(parts))]
         batch = Ragged._of((joined("batches", parts, capacity, dtype_of_rows(parts)), offsets))
-        yield batch, np.pad(np.arange(places.start, places.stop), spare, constant_values=PADDING)
+        yield batch, np.array([*places, *[PADDING] * spare])
         first = places.stop

@@ -32,7 +32,7 @@ if __name__ == "__main__":
     address, rank = sys.argv[1:]
     jax.distributed.initialize(address, PROCESSES, int(rank), coordinator_bind_address=address)
     first, *_, last = re.findall(r"```python\n(.*?)```", (ROOT / "docs/search.md").read_text("utf-8"), re.DOTALL)
-    text = first[: first.index(">>> xp.save")] + last
+    text = first[: first.index(">>> index = ")] + last
     results = doctest.DocTestRunner().run(doctest.DocTestParser().get_doctest(text, {}, "search.md", None, 0))
     assert (jax.device_count(), results.failed) == (4, 0)
     jax.distributed.shutdown()
