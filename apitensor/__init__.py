@@ -12,8 +12,8 @@ from apitensor._array.autodiff import grad, value_and_grad
 from apitensor._array.compiling.control_flow import loop, loop_while, when
 from apitensor._array.compiling.jit import jit
 from apitensor._numpy.creation import (
-    array, bartlett, blackman, copy, diag, diagflat, empty, empty_like, eye, frombuffer, fromfile, fromiter, fromstring,
-    full, full_like, hamming, hanning, identity, kaiser, ones, ones_like, tri, zeros, zeros_like,
+    array, asarray, bartlett, blackman, copy, diag, diagflat, empty, empty_like, eye, frombuffer, fromfile, fromiter,
+    fromstring, full, full_like, hamming, hanning, identity, kaiser, ones, ones_like, tri, zeros, zeros_like,
 )
 from apitensor._numpy.data_types import (
     bool_, can_cast, cdouble, character, complexfloating, csingle, double, dtype, flexible, floating, generic, inexact,
@@ -47,11 +47,11 @@ from apitensor._numpy.manipulation import (
     reshape, rollaxis, rot90, split, squeeze, swapaxes, transpose, trim_zeros, vsplit,
 )
 from apitensor._numpy.mathematics import (
-    around, clip, convolve, correlate, ediff1d, gradient, imag, interp, nan_to_num, real, round, unwrap,
+    around, clip, convolve, correlate, diff, ediff1d, gradient, imag, interp, nan_to_num, real, round, unwrap,
 )
 from apitensor._numpy.moments import mean, nanmean, nanstd, nanvar, std, var
 from apitensor._numpy.padding import pad
-from apitensor._numpy.polynomials import poly, polyder, polydiv, polyint, polymul, polyval, roots
+from apitensor._numpy.polynomials import poly, polyder, polydiv, polyint, polymul, polyval, roots, vander
 from apitensor._numpy.products import (
     cross, dot, einsum, einsum_path, inner, matmul, matvec, outer, trace, vdot, vecdot, vecmat,
 )
@@ -61,14 +61,15 @@ from apitensor._numpy.reductions import (
     nanargmin, nancumprod, nancumsum, nanmax, nanmin, nanprod, nansum, prod, ptp, sum,
 )
 from apitensor._numpy.sets import intersect1d, isin, setdiff1d, setxor1d, union1d, unique
-from apitensor._numpy.sorting import argpartition, argsort, argwhere, flatnonzero, lexsort, partition, sort, where
+from apitensor._numpy.sorting import (
+    argpartition, argsort, argwhere, flatnonzero, lexsort, partition, searchsorted, sort, where,
+)
 from apitensor._numpy.statistics import average, bincount, corrcoef, cov, median
 from apitensor._numpy.table import (
-    angle, broadcast_arrays, broadcast_to, count_nonzero, diff, euler_gamma, expand_dims, flip, i0, index_exp,
-    iscomplex, iscomplexobj, isneginf, isposinf, isreal, isrealobj, iterable, kron, matrix_transpose, moveaxis, ndim,
-    nonzero, packbits, polyadd, polyfit, polysub, roll, s_, searchsorted, shape, sinc, size, sort_complex,
-    take_along_axis, tensordot, top_k, trapezoid, tril, triu, unique_all, unique_counts, unique_inverse, unique_values,
-    unpackbits, unstack, vander,
+    angle, broadcast_arrays, broadcast_to, count_nonzero, euler_gamma, expand_dims, flip, i0, index_exp, iscomplex,
+    iscomplexobj, isneginf, isposinf, isreal, isrealobj, iterable, kron, matrix_transpose, moveaxis, ndim, nonzero,
+    packbits, polyadd, polyfit, polysub, roll, s_, shape, sinc, size, sort_complex, take_along_axis, tensordot, top_k,
+    trapezoid, tril, triu, unique_all, unique_counts, unique_inverse, unique_values, unpackbits, unstack,
 )
 from apitensor._numpy.text import array_repr, array_str
 from apitensor._numpy.ufuncs import ufunc
@@ -80,7 +81,6 @@ from apitensor._standard.constants import (
     bfloat16, bool, complex64, complex128, e, float16, float32, float64, inf, int8, int16, int32, int64, nan, newaxis,
     pi, uint8, uint16, uint32, uint64,
 )
-from apitensor._standard.conversion import asarray
 from apitensor._standard.creation import arange
 from apitensor._standard.data_types import astype, finfo, iinfo, isdtype, result_type
 from apitensor._standard.dlpack import from_dlpack

@@ -98,8 +98,10 @@ class Array(Handle, Operators):
         check_choice("to_device", "stream", stream, (None,))
         return self if self.device == device else wrap(put("to_device", export(self), device))
 
-    def copy(self) -> Array:
+    def copy(self, order: str = "C") -> Array:
         """The same elements in a buffer of their own."""
+        if order != "C":
+            return namespace.copy(self, order)
         value = put("copy", export(self), copy=True) if self._view is None else read_now(self._view)
         return wrap_result(value) if is_scalar(self) else wrap(value)
 
@@ -108,8 +110,11 @@ class Array(Handle, Operators):
         inspecting(self, jax.block_until_ready)
         return self
 
-    def item(self) -> Scalar:
-        """The only element, as a Python number."""
+    def item(self, *index: Any) -> Scalar:
+        """The only element, or the one at an index, which may be flat, as a Python number."""
+        if index:
+            key = index if len(index) > 1 else index[0]
+            return (self[key] if isinstance(key, tuple) else self.flat[key]).item()
         return export(self).item()
 
     def tolist(self) -> Any:

@@ -14,20 +14,44 @@ from apitensor._array.boundary import ArrayLike
 from apitensor._array.devices import Device
 from apitensor._array.dtypes import DTypeLike, dtype_or_default
 from apitensor._array.eager.dispatch import apply
+from apitensor._array.indexing.access import view_of
+from apitensor._array.indexing.strides import is_contiguous
 from apitensor._numpy.lists import listed_as_array
 from apitensor._numpy.manipulation import ravel, transpose
-from apitensor._numpy.wrapping import Data, named
+from apitensor._numpy.wrapping import Data, named, variant
 from apitensor._standard import conversion, creation, linalg
 
 Order = Literal["C", "F", "A", "K"] | None
 
 
-def _in_order(function: str, x: Array, order: Order) -> Array:
-    """A new array, for ``"F"`` as the transpose of its transpose, so that the same reshapes are views as in NumPy."""
-    if order is None or order == "C":
+def _in_order(function: str, x: Array, order: Order, copy: bool | None = None) -> Array:
+    """`x`, copied if it does not lie in `order`. Column by column, it is the transpose of an array of its own."""
+    if order is None or (order == "C" and x._view is None):
         return x
     check_choice(function, "order", order, ("C", "F", "A", "K"))
-    return transpose(transpose(x).copy()) if order == "F" and x.ndim > 1 else x
+    rows = transpose(x) if order == "F" else x
+    if order in "AK" or is_contiguous(view_of(rows)):
+        return x
+    if copy is False:
+        raise conversion.needs_copy(function, f"the data does not lie in order {order!r}")
+    return transpose(rows.copy()) if order == "F" else x.copy()
+
+
+def asarray(
+    obj: Any,
+    /,
+    dtype: DTypeLike | None = None,
+    order: Order = None,
+    *,
+    device: Device | None = None,
+    copy: bool | None = None,
+) -> Array:
+    """An `Array` from an array, a Python number, nested sequences or a buffer.
+
+    An `Array` that needs no change is returned itself, but a scalar becomes a new 0-d array, as in NumPy. A JAX array
+    is not copied. Host data is, unless ``copy=False``. Data that has a 64-bit dtype keeps it, whatever JAX's x64 flag.
+    """
+    return _in_order("asarray", conversion.asarray(obj, dtype, device=device, copy=copy), order, copy)
 
 
 def array(
@@ -45,7 +69,7 @@ def array(
     [[1, 2]]
     """
     ndmin, result = as_count("array", "ndmin", ndmin), conversion.asarray(object, dtype, device=device, copy=copy)
-    result = _in_order("array", result, order if copy else None)
+    result = _in_order("array", result, order, copy)
     return result if result.ndim >= ndmin else result[(None,) * (ndmin - result.ndim)]
 
 
@@ -54,16 +78,15 @@ def copy(a: Data, order: Order = "K") -> Array:
     return array(a, order=order)
 
 
-def _blank(make: Callable[..., Array]) -> Callable[..., Array]:
-    def blank(
-        shape: Shape, dtype: DTypeLike | None = None, order: Order = "C", *, device: Device | None = None
-    ) -> Array:
-        return _in_order(make.__name__, make(shape, dtype=dtype, device=device), order)
-
-    return named(blank, make.__name__, make.__doc__)
+def _blank(
+    function: str, shape: Shape, dtype: DTypeLike | None = None, order: Order = "C", *, device: Device | None = None
+) -> Array:
+    return _in_order(function, getattr(creation, function)(shape, dtype=dtype, device=device), order)
 
 
-empty, zeros, ones = _blank(creation.empty), _blank(creation.zeros), _blank(creation.ones)
+empty = variant(_blank, "empty", creation.empty.__doc__)
+zeros = variant(_blank, "zeros", creation.zeros.__doc__)
+ones = variant(_blank, "ones", creation.ones.__doc__)
 
 
 def full(
@@ -82,22 +105,23 @@ def _model(function: str, x: Any, shape: Shape | None) -> Any:
     return creation.empty(shape, dtype=peek_array(function, x).dtype, device=device)
 
 
-def _blank_like(make: Callable[..., Array]) -> Callable[..., Array]:
-    def blank(
-        x: Data,
-        /,
-        dtype: DTypeLike | None = None,
-        order: Order = "K",
-        *,
-        shape: Shape | None = None,
-        device: Device | None = None,
-    ) -> Array:
-        return _in_order(make.__name__, make(_model(make.__name__, x, shape), dtype=dtype, device=device), order)
+def _blank_like(
+    function: str,
+    x: Data,
+    /,
+    dtype: DTypeLike | None = None,
+    order: Order = "K",
+    *,
+    shape: Shape | None = None,
+    device: Device | None = None,
+) -> Array:
+    result = getattr(creation, function)(_model(function, x, shape), dtype=dtype, device=device)
+    return _in_order(function, result, order)
 
-    return named(blank, make.__name__, make.__doc__)
 
-
-empty_like, zeros_like, ones_like = map(_blank_like, (creation.empty_like, creation.zeros_like, creation.ones_like))
+empty_like = variant(_blank_like, "empty_like", creation.empty_like.__doc__)
+zeros_like = variant(_blank_like, "zeros_like", creation.zeros_like.__doc__)
+ones_like = variant(_blank_like, "ones_like", creation.ones_like.__doc__)
 
 
 def full_like(

@@ -12,7 +12,7 @@ from apitensor._array.eager.dispatch import apply, binary, unary
 from apitensor._array.execution import Formula, name_of
 from apitensor._numpy.lists import as_arrays
 from apitensor._numpy.ufuncs import Binary, Unary
-from apitensor._numpy.wrapping import named
+from apitensor._numpy.wrapping import by_element, named
 from apitensor._standard import elementwise as standard
 from apitensor._standard.data_types import astype
 from apitensor._standard.precision import rounded_once
@@ -122,6 +122,7 @@ def _modf(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     return jnp.copysign(jnp.where(jnp.isinf(x), 0, x - whole), x), whole
 
 
+@by_element
 def _float_power(x1: Any, x2: Any) -> Any:
     dtype = promote_types(promoted_dtype("float_power", x1, x2, 0.0), default_dtype(REAL))
     return standard.pow(*(astype(as_operand("float_power", x, dtype), dtype) for x in (x1, x2)))
@@ -153,4 +154,4 @@ lcm = _binary(jnp.lcm)
 logaddexp2 = _binary(jnp.logaddexp2)
 divmod = Binary(_documented(_divmod, _divmod), nout=2)
 float_power = Binary(_documented(_float_power, _float_power))
-ldexp = Binary(_documented(lambda x1, x2: apply(_ldexp, *as_arrays("ldexp", x1, x2)), _ldexp))
+ldexp = Binary(_documented(by_element(lambda x1, x2: apply(_ldexp, *as_arrays("ldexp", x1, x2))), _ldexp))

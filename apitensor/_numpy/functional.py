@@ -90,16 +90,17 @@ class vectorize:
         keys = [key for key in given if key not in self._excluded]
         arrays = list(map(unwrap, as_arrays("vectorize", *map(given.get, keys))))
 
-        def call(*elements: Any) -> Any:
+        def call(*elements: Any, function: Callable[..., Any] = self._function) -> Any:
             values = given | dict(zip(keys, elements, strict=True))
             positional = [values.pop(place) for place in range(len(args))]
-            result = self._function(*positional, **values)
+            result = function(*positional, **values)
             return tuple(map(unwrap, result)) if isinstance(result, tuple) else unwrap(result)
 
         if is_transformed():
             results = jnp.vectorize(call, signature=self._signature)(*arrays)
         else:
-            results = np.vectorize(call, self._dtypes, signature=self._signature)(*map(np.asarray, arrays))
+            loop = np.vectorize(self._function, self._dtypes, excluded=self._excluded, signature=self._signature)
+            results = call(*map(np.asarray, arrays), function=loop)
         parts = results if isinstance(results, tuple) else (results,)
         with beside(arrays):  # Python's numbers came back in 64 bits.
             dtypes = self._dtypes or [default_dtype(rank_of(x.dtype)) if x.dtype in WIDE else x.dtype for x in parts]

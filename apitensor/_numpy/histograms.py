@@ -8,14 +8,14 @@ import numpy as np
 
 from apitensor._array.arguments.checks import as_count
 from apitensor._array.arguments.intake import is_tracer, promoted_dtype
-from apitensor._array.dtypes import index_dtype, summed_dtype, working_dtype
+from apitensor._array.dtypes import INTEGER, index_dtype, rank_of, summed_dtype, working_dtype
 from apitensor._array.eager.dispatch import apply
 from apitensor._numpy.lists import LISTS, as_arrays, listed_as_array
 from apitensor._numpy.statistics import count_bins
 from apitensor._numpy.wrapping import Data, is_known, like, on_arrays
 from apitensor._standard.conversion import asarray
 from apitensor._standard.creation import linspace
-from apitensor._standard.elementwise import isfinite
+from apitensor._standard.elementwise import isfinite, nextafter
 from apitensor._standard.searching import searchsorted, where
 from apitensor._standard.utility import diff
 
@@ -32,8 +32,13 @@ def _edges(function: str, x: Any, bins: Any, limits: Any) -> Any:
             raise ValueError(f"{function}: bins has shape {edges.shape}; as edges it needs one axis, and must ascend")
         return asarray(edges, copy=True)
     dtype = working_dtype(promoted_dtype(function, x, 0.0))
+    is_whole_range = limits is None
     limits = limits if limits is not None else (x.min(), x.max()) if x.size else (0, 1)
-    low, high = (asarray(end, dtype) for end in limits)
+    low: Any = asarray(limits[0], dtype)
+    high: Any = asarray(limits[1], dtype)
+    if is_whole_range and rank_of(x.dtype) == INTEGER:  # Rounding must leave no integer outside.
+        low = where(low > limits[0], nextafter(low, -math.inf), low)
+        high = where(high < limits[1], nextafter(high, math.inf), high)
     if is_known(~((low <= high) & isfinite(low) & isfinite(high))):
         raise ValueError(f"{function}: the range is {low} to {high}; it must be finite, and must not descend")
     margin = (low == high).astype(dtype) / 2

@@ -17,7 +17,7 @@ from apitensor._array.dtypes import (
 )
 from apitensor._array.eager.dispatch import Operand, apply
 from apitensor._numpy.lists import listed_as_arrays
-from apitensor._numpy.wrapping import Data
+from apitensor._numpy.wrapping import Data, by_element
 from apitensor._standard.elementwise import add, multiply, subtract
 from apitensor._standard.mixed_integers import loses_digits, searching
 
@@ -34,6 +34,7 @@ def _isclose(
     return distance.astype(working) <= atol + rtol * jnp.abs(b.astype(working))
 
 
+@by_element
 def isclose(a: Data, b: Data, rtol: Operand = 1e-05, atol: Operand = 1e-08, equal_nan: bool = False) -> ArrayLike:
     """True where ``abs(a - b) <= atol + rtol * abs(b)``, or where both are the same infinity."""
     a, b = listed_as_arrays(a, b)

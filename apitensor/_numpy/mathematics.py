@@ -23,13 +23,22 @@ from apitensor._array.eager.dispatch import Operand, apply
 from apitensor._formula.correct_rounding import divide
 from apitensor._numpy.lists import listed_as_array, listed_as_arrays
 from apitensor._numpy.manipulation import ravel
-from apitensor._numpy.wrapping import Data, Floating, Out, Promoted, is_known, on_arrays, one_program, stored
-from apitensor._standard import elementwise
+from apitensor._numpy.wrapping import (
+    Data,
+    Floating,
+    Out,
+    Promoted,
+    by_element,
+    is_known,
+    on_arrays,
+    one_program,
+    stored,
+)
+from apitensor._standard import elementwise, utility
 from apitensor._standard.data_types import astype
 from apitensor._standard.manipulation import concat
 from apitensor._standard.precision import rounded_once
 from apitensor._standard.scaling import ratio
-from apitensor._standard.utility import diff
 
 
 def _nan_to_num(x: jax.Array, *stand_ins: jax.Array) -> jax.Array:
@@ -38,6 +47,7 @@ def _nan_to_num(x: jax.Array, *stand_ins: jax.Array) -> jax.Array:
     return jnp.select([jnp.isnan(x), x == jnp.inf, x == -jnp.inf], [value.astype(x.dtype) for value in stand_ins], x)
 
 
+@by_element
 def nan_to_num(
     x: Operand, copy: bool = True, nan: Operand = 0.0, posinf: Operand | None = None, neginf: Operand | None = None
 ) -> ArrayLike:
@@ -81,6 +91,7 @@ def _round(x: jax.Array, unit: jax.Array, *, is_fraction: bool) -> jax.Array:
     return jnp.where(jnp.isfinite(unit), jnp.round(divide(x, unit)) * unit, x * 0)
 
 
+@by_element
 def round(x: Data, /, decimals: int = 0, out: Out = None) -> Any:
     """Each element rounded to `decimals` places, and to the even digit on a tie."""
     x, decimals = listed_as_array(x), as_int("round", "decimals", decimals)
@@ -105,6 +116,12 @@ def imag(x: Data, /) -> Any:
     return elementwise.imag(listed_as_array(x))
 
 
+def diff(x: Data, /, n: int = 1, axis: int = -1, prepend: Data = None, append: Data = None) -> Any:
+    """Each entry along `axis` less the one before it, `n` times over, after joining `prepend`, `x` and `append`."""
+    x, prepend, append = listed_as_arrays(x, prepend, append)
+    return utility.diff(x, n, axis, prepend, append)
+
+
 def ediff1d(ary: Data, to_end: Data = None, to_begin: Data = None) -> Any:
     """`diff` of the flattened array, between `to_begin` and `to_end`."""
     middle = diff(ravel(ary))
@@ -117,6 +134,8 @@ def ediff1d(ary: Data, to_end: Data = None, to_begin: Data = None) -> Any:
 @one_program
 def unwrap(p: Promoted, discont: Promoted = None, axis: int = -1, *, period: Promoted = 2 * np.pi) -> Any:
     """`p` with each jump of more than `discont` reduced by whole periods."""
+    if p.dtype.kind in "bu":
+        raise TypeError(f"unwrap: p has dtype {p.dtype}; it must hold numbers that may be negative")
     axis, half = resolve_axis("unwrap", axis, p.ndim), period / 2
     jumps = jnp.diff(p, axis=axis, prepend=lax.slice_in_dim(p, 0, min(p.shape[axis], 1), axis=axis))
     turns = jnp.sign(jumps) * jnp.ceil(divide(jnp.abs(jumps) - half, period))
@@ -163,7 +182,8 @@ def _interp(x: Data, xp: Data, fp: Floating, left: Floating, right: Floating) ->
     low = jnp.maximum(jnp.searchsorted(xp, x, "right") - 1, 0)
     high = jnp.minimum(low + 1, xp.size - 1)
     slope = ratio(fp[high] - fp[low], jnp.where(xp[high] > xp[low], xp[high] - xp[low], 1))
-    inside = jnp.where((x == xp[low]) & ~jnp.isfinite(slope), fp[low], slope * (x - xp[low]) + fp[low])
+    is_level = (x == xp[low]) | (fp[low] == fp[high])
+    inside = jnp.where(is_level & ~jnp.isfinite(slope), fp[low], slope * (x - xp[low]) + fp[low])
     return jnp.where(x < xp[0], left, jnp.where(x > xp[-1], right, inside))
 
 

@@ -1,6 +1,5 @@
 """Means, variances and deviations with NumPy's further arguments, and the forms that skip NaN."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ from apitensor._array.dtypes import REAL, DTypeLike, rank_of
 from apitensor._formula.correct_rounding import divide, sqrt
 from apitensor._numpy.lists import listed_as_array
 from apitensor._numpy.reductions import as_mask
-from apitensor._numpy.wrapping import Data, Floating, Out, named, one_program, stored
+from apitensor._numpy.wrapping import Data, Floating, Out, one_program, stored, variant
 from apitensor._standard import statistics
 from apitensor._standard.data_types import astype
 from apitensor._standard.linalg import vector_norm
@@ -43,69 +42,52 @@ def _moment(
 
 def _any_moment(
     function: str,
-    x: Any,
-    axis: Axes,
-    dtype: DTypeLike | None,
-    out: Out,
-    keepdims: bool,
-    where: Any,
-    centre: Any = None,
+    x: Data,
+    /,
+    axis: Axes = None,
+    dtype: DTypeLike | None = None,
+    out: Out = None,
     ddof: float = 0,
-    correction: float = 0,
+    keepdims: bool = False,
+    *,
+    where: Any = True,
+    mean: Any = None,
+    correction: float = 0.0,
 ) -> Any:
     if ddof and correction:
         raise ValueError(f"{function}: ddof is {ddof} and correction is {correction}; they mean the same, so give one")
     x = listed_as_array(x) if dtype is None else astype(listed_as_array(x), dtype)
     plain = function.removeprefix("nan")
-    if where is True and centre is None and (plain == function or rank_of(peek_array(function, x).dtype) < REAL):
+    if where is True and mean is None and (plain == function or rank_of(peek_array(function, x).dtype) < REAL):
         options = {} if plain == "mean" else {"correction": ddof or correction}
         result = getattr(statistics, plain)(x, axis=axis, keepdims=keepdims, **options)
     else:
         mask, axes = as_mask(function, where, peek_array(function, x).shape), as_axes(function, axis)
-        result = _moment(x, mask, centre, function=function, axes=axes, ddof=ddof or correction, keepdims=keepdims)
+        result = _moment(x, mask, mean, function=function, axes=axes, ddof=ddof or correction, keepdims=keepdims)
     if dtype is not None and rank_of(x.dtype) < REAL:
         result = astype(result, dtype)
     return stored(function, result, out)
 
 
-def _mean(function: str, doc: str) -> Callable[..., Any]:
-    def mean(
-        x: Data,
-        /,
-        axis: Axes = None,
-        dtype: DTypeLike | None = None,
-        out: Out = None,
-        keepdims: bool = False,
-        *,
-        where: Any = True,
-    ) -> Any:
-        return _any_moment(function, x, axis, dtype, out, keepdims, where)
-
-    return named(mean, function, doc)
+def _mean(
+    function: str,
+    x: Data,
+    /,
+    axis: Axes = None,
+    dtype: DTypeLike | None = None,
+    out: Out = None,
+    keepdims: bool = False,
+    *,
+    where: Any = True,
+) -> Any:
+    return _any_moment(function, x, axis, dtype, out, 0, keepdims, where=where)
 
 
-def _spread(function: str, doc: str) -> Callable[..., Any]:
-    def spread(
-        x: Data,
-        /,
-        axis: Axes = None,
-        dtype: DTypeLike | None = None,
-        out: Out = None,
-        ddof: float = 0,
-        keepdims: bool = False,
-        *,
-        where: Any = True,
-        mean: Any = None,
-        correction: float = 0.0,
-    ) -> Any:
-        return _any_moment(function, x, axis, dtype, out, keepdims, where, mean, ddof, correction)
-
-    return named(spread, function, doc)
-
-
-mean = _mean("mean", "The arithmetic mean along `axis`; NaN where there are no elements.")
-var = _spread("var", "The squared deviations from the mean, summed and divided by their number less `ddof`.")
-std = _spread("std", "The square root of `var`. `correction` is the standard's name for `ddof`.")
-nanmean = _mean("nanmean", "`mean` of the elements that are not NaN.")
-nanvar = _spread("nanvar", "`var` of the elements that are not NaN.")
-nanstd = _spread("nanstd", "`std` of the elements that are not NaN.")
+mean = variant(_mean, "mean", "The arithmetic mean along `axis`; NaN where there are no elements.")
+var = variant(
+    _any_moment, "var", "The squared deviations from the mean, summed and divided by their number less `ddof`."
+)
+std = variant(_any_moment, "std", "The square root of `var`. `correction` is the standard's name for `ddof`.")
+nanmean = variant(_mean, "nanmean", "`mean` of the elements that are not NaN.")
+nanvar = variant(_any_moment, "nanvar", "`var` of the elements that are not NaN.")
+nanstd = variant(_any_moment, "nanstd", "`std` of the elements that are not NaN.")

@@ -8,7 +8,7 @@ from jax import lax
 
 from apitensor._array.arguments.checks import as_count
 from apitensor._array.arguments.intake import is_tracer
-from apitensor._array.dtypes import COMPLEX, rank_of
+from apitensor._array.dtypes import COMPLEX, rank_of, summed_dtype
 from apitensor._formula.correct_rounding import divide
 from apitensor._numpy.manipulation import atleast_1d, trim_zeros
 from apitensor._numpy.mathematics import convolve
@@ -104,3 +104,9 @@ def roots(p: Data) -> Any:
         found = eigvals(companion)
         found = found.real if rank_of(p.dtype) < COMPLEX and not found.imag.any() else found
     return concat((found, zeros(len(p) - len(inner), dtype=found.dtype)))
+
+
+@one_program
+def vander(x: Promoted, N: int | None = None, increasing: bool = False) -> Any:
+    """The matrix with the first `N` powers of `x` as its columns. Narrow integers are widened."""
+    return jnp.vander(x.astype(summed_dtype(x.dtype)), N, increasing)

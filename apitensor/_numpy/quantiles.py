@@ -22,7 +22,7 @@ from apitensor._array.dtypes import (
 from apitensor._array.eager.dispatch import apply
 from apitensor._formula.correct_rounding import divide
 from apitensor._numpy.lists import as_arrays, on_host
-from apitensor._numpy.wrapping import Data, Out, named, stored
+from apitensor._numpy.wrapping import Data, Out, stored, variant
 from apitensor._standard.precision import rounded_once
 
 
@@ -81,32 +81,30 @@ def _quantile(x: jax.Array, q: jax.Array, *, function: str, axes: Any, method: s
     return result.reshape((*q.shape, *shape))
 
 
-def _quantiles(function: str, doc: str) -> Callable[..., Any]:
-    def quantile(
-        a: Data,
-        q: Data,
-        axis: Axes = None,
-        out: Out = None,
-        overwrite_input: bool = False,
-        method: str = "linear",
-        keepdims: bool = False,
-    ) -> Any:
-        check_choice(function, "method", method, tuple(_PLACES))
-        (a, q), whole = as_arrays(function, a, q), 100 if function.endswith("percentile") else 1
-        if not is_tracer(q) and not (((given := on_host(function, "q", q)) >= 0) & (given <= whole)).all():
-            raise ValueError(f"{function}: q is {given}; it must be from 0 to {whole}")
-        axes = as_axes(function, axis)
-        return stored(
-            function, apply(_quantile, a, q, function=function, axes=axes, method=method, keepdims=keepdims), out
-        )
-
-    return named(quantile, function, doc)
+def _quantiles(
+    function: str,
+    a: Data,
+    q: Data,
+    axis: Axes = None,
+    out: Out = None,
+    overwrite_input: bool = False,
+    method: str = "linear",
+    keepdims: bool = False,
+) -> Any:
+    check_choice(function, "method", method, tuple(_PLACES))
+    (a, q), whole = as_arrays(function, a, q), 100 if function.endswith("percentile") else 1
+    if not is_tracer(q) and not (((given := on_host(function, "q", q)) >= 0) & (given <= whole)).all():
+        raise ValueError(f"{function}: q is {given}; it must be from 0 to {whole}")
+    axes = as_axes(function, axis)
+    return stored(function, apply(_quantile, a, q, function=function, axes=axes, method=method, keepdims=keepdims), out)
 
 
-quantile = _quantiles("quantile", "The values below which the fractions `q` lie. A traced `q` out of range gives NaN.")
-percentile = _quantiles("percentile", "`quantile`, with `q` from 0 to 100.")
-nanquantile = _quantiles("nanquantile", "`quantile` of the elements that are not NaN.")
-nanpercentile = _quantiles("nanpercentile", "`percentile` of the elements that are not NaN.")
+quantile = variant(
+    _quantiles, "quantile", "The values below which the fractions `q` lie. A traced `q` out of range gives NaN."
+)
+percentile = variant(_quantiles, "percentile", "`quantile`, with `q` from 0 to 100.")
+nanquantile = variant(_quantiles, "nanquantile", "`quantile` of the elements that are not NaN.")
+nanpercentile = variant(_quantiles, "nanpercentile", "`percentile` of the elements that are not NaN.")
 
 
 def nanmedian(

@@ -1,7 +1,7 @@
 """NumPy's sorting and searching."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -86,6 +86,12 @@ def lexsort(keys: Data, axis: int = -1) -> ArrayLike:
     for key in keys[1:]:
         order = take_along_axis(order, argsort(take_along_axis(key, order, axis), axis), axis)
     return order
+
+
+def searchsorted(x1: Data, x2: Data, /, side: Literal["left", "right"] = "left", sorter: Data = None) -> ArrayLike:
+    """Where each of `x2` would go in the ascending `x1` (or ``x1[sorter]``): before its equals, or to their right."""
+    x1, x2 = listed_as_arrays(x1, x2)
+    return searching.searchsorted(x1, x2, side, listed_as_array(sorter))
 
 
 def where(condition: Data, x1: Data = None, x2: Data = None, /) -> Any:

@@ -35,6 +35,7 @@ IDENTITIES: dict[str, Any] = {
 _ASSOCIATIVE = {*IDENTITIES, "maximum", "minimum", "fmax", "fmin", "lcm"}
 _TOTALS = {"add": (reductions.sum, reductions.cumsum), "multiply": (reductions.prod, reductions.cumprod)}
 _EXTREMES = {"maximum": reductions.max, "minimum": reductions.min}
+_TRUTHS = {"logical_and": reductions.all, "logical_or": reductions.any}
 _SCATTERS = {"multiply": "multiply", "maximum": "max", "minimum": "min"}
 # `at` sorts the positions, rather than pass over the array, if that has so many elements for each of them.
 _SPARSE = 64
@@ -77,6 +78,8 @@ def reduce(
     x, method = x if dtype is None else x.astype(dtype), f"{name}.reduce"
     if name in _EXTREMES:
         return _EXTREMES[name](x, axis, None, keepdims, initial, where)
+    if name in _TRUTHS and initial is None:
+        return _TRUTHS[name](x, axis, None, keepdims, where=where)
     axes = resolve_axes(method, as_axes(method, axis), x.ndim)
     if len(axes) > 1 and name not in _ASSOCIATIVE:
         raise ValueError(f"{method}: axis is {axis}; the order matters here, so it must be one axis")

@@ -6,7 +6,7 @@ A parameter's annotation says whether it is an array, and what becomes of its dt
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Annotated, Any, ParamSpec, TypeAlias, TypeVar
+from typing import Annotated, Any, Concatenate, ParamSpec, TypeAlias, TypeVar
 
 import jax
 
@@ -15,6 +15,7 @@ from apitensor._array.array import Array
 from apitensor._array.boundary import unwrap
 from apitensor._array.dtypes import HALF, REAL, WIDE, DType, as_dtype, float32, promote_with_scalar, working_dtype
 from apitensor._array.eager.dispatch import apply
+from apitensor._array.masked import Masked, under_mask
 from apitensor._numpy.lists import LISTS, as_arrays, holds_array, is_array, listed_as_arrays
 from apitensor._standard.conversion import asarray
 
@@ -65,6 +66,23 @@ def named(function: Callable[..., Any], name: str, doc: str | None) -> Callable[
     return function
 
 
+def variant(template: Callable[Concatenate[str, _P], _R], name: str, doc: str | None) -> Callable[_P, _R]:
+    """`template` with `name` as its first argument. Unlike a factory, it shows type checkers the other parameters."""
+
+    def public(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        return template(name, *args, **kwargs)
+
+    public.__signature__ = _without_first(template)  # type: ignore[attr-defined]
+    public.__module__ = template.__module__
+    return named(public, name, doc)
+
+
+@functools.cache
+def _without_first(template: Callable[..., Any]) -> inspect.Signature:
+    signature = inspect.signature(template)
+    return signature.replace(parameters=list(signature.parameters.values())[1:])
+
+
 def taking_lists(function: Callable[_P, _R], count: int | None = 1, module: str = "apitensor") -> Callable[_P, _R]:
     """One of the standard's functions, whose first `count` arguments, or all, may now be lists."""
 
@@ -76,6 +94,18 @@ def taking_lists(function: Callable[_P, _R], count: int | None = 1, module: str 
         return function(*args, **kwargs)
 
     public.__module__ = module  # where pickle finds it
+    return public
+
+
+def by_element(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """For an elementwise function, which may then be given ``x[mask]`` for a traced mask."""
+
+    @functools.wraps(function)
+    def public(*args: Any, **kwargs: Any) -> Any:
+        if Masked in map(type, args):
+            return under_mask(functools.partial(function, **kwargs), *args)
+        return function(*args, **kwargs)
+
     return public
 
 

@@ -135,9 +135,6 @@ def asarray(
 ) -> Array:
     """An `Array` from an array, a Python number, nested sequences or a buffer.
 
-    An `Array` that needs no change is returned itself, but a scalar becomes a new 0-d array, as in NumPy. A JAX array
-    is not copied. Host data is, unless ``copy=False``. Data that has a 64-bit dtype keeps it, whatever JAX's x64 flag.
-
     >>> asarray([[1, 2], [3, 4]], dtype="int8").shape
     (2, 2)
     """

@@ -150,7 +150,6 @@ def _arange_number(argument: str, value: Any) -> int | float:
 
 def arange(
     start: int | float,
-    /,
     stop: int | float | None = None,
     step: int | float = 1,
     dtype: DTypeLike | None = None,

@@ -170,7 +170,7 @@ def _matrix_power(x: jax.Array, *, n: int) -> jax.Array:
     return _floating_matrix_power(x, n=n)
 
 
-def matrix_power(x: ArrayLike, n: int, /) -> ArrayLike:
+def matrix_power(x: ArrayLike, /, n: int) -> ArrayLike:
     """The product of `n` copies of `x`, or of its inverse if `n` is negative. As in NumPy, 1 gives `x` itself."""
     if (n := as_int("matrix_power", "n", n)) == 1 and type(x) is Array:
         _check_square("matrix_power", x.shape)

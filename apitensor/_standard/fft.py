@@ -161,12 +161,12 @@ def _frequencies(function: str, n: int, d: float, dtype: DTypeLike | None, devic
     return create(_fftfreq, spacing, n=n, one_sided=function == "rfftfreq", dtype=dtype, device=device)
 
 
-def fftfreq(n: int, /, d: float = 1.0, *, dtype: DTypeLike | None = None, device: Device | None = None) -> Array:
+def fftfreq(n: int, d: float = 1.0, *, dtype: DTypeLike | None = None, device: Device | None = None) -> Array:
     """The frequency of each entry of `fft`, for `n` samples that are `d` apart."""
     return _frequencies("fftfreq", n, d, dtype, device)
 
 
-def rfftfreq(n: int, /, d: float = 1.0, *, dtype: DTypeLike | None = None, device: Device | None = None) -> Array:
+def rfftfreq(n: int, d: float = 1.0, *, dtype: DTypeLike | None = None, device: Device | None = None) -> Array:
     """The frequency of each entry of `rfft`, for `n` samples that are `d` apart."""
     return _frequencies("rfftfreq", n, d, dtype, device)
 

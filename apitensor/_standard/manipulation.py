@@ -145,7 +145,7 @@ def flip(x: ArrayLike, /, axis: Axes = None) -> ArrayLike:
     return view_like(views.narrowed(view, views.reversal(view.shape, axes)), x)
 
 
-def moveaxis(x: ArrayLike, source: int | tuple[int, ...], destination: int | tuple[int, ...], /) -> ArrayLike:
+def moveaxis(x: ArrayLike, source: int | tuple[int, ...], destination: int | tuple[int, ...]) -> ArrayLike:
     """A view of `x` with the axes `source` moved to `destination`; the others keep their order."""
     view = as_view("moveaxis", x)
     moved, places = (

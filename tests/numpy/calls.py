@@ -79,7 +79,7 @@ REDUCTIONS = [
     xp.corrcoef(m); xp.corrcoef(z, v); xp.histogram(w); xp.histogram(w, 3, (-1, 1), True); xp.histogram(i, [0, 1, 5])
     xp.histogram(i, 2, weights=w); xp.histogram(i, 2, weights=i); xp.histogram(v[:1], 2); xp.histogram_bin_edges(m, 4)
     xp.histogram2d(v, u, (2, 3)); xp.histogramdd(m.T, 2, density=True, weights=u); xp.histogram2d(v, u, [-2, 0, 0.5, 2])
-    xp.digitize(w, [-1, 0, 0.5]); xp.digitize(i, [4, 3, 1], True)
+    xp.histogram(big, 2); xp.digitize(w, [-1, 0, 0.5]); xp.digitize(i, [4, 3, 1], True)
     """),
 ]
 MATHEMATICS = [
@@ -93,6 +93,7 @@ MATHEMATICS = [
     xp.dot(t, m); xp.dot(v, v); xp.dot(2.0, m); xp.outer(m, v); xp.inner(m, m); xp.vdot(z, v + 1j); xp.matmul(m, v)
     xp.vecdot(z, m); xp.matvec(m, z); xp.vecmat(z, t); xp.tensordot(m, t[0], 1); xp.kron(m, v)
     xp.cross(m, s[0], axisa=0); xp.cross(s, s.T, axis=0); xp.trace(t, 1, 2, 1); xp.trace(s); xp.vander(j)
+    xp.vander(j.astype('int8') * 50); xp.interp(u, [0, 1], odd[1:2].repeat(2)); xp.diff(v, append=[0.1])
     xp.vander(v, 2, True); xp.einsum('bij,ki->bkj', t, m, optimize=True); xp.einsum(m, [0, 1], v, [1])
     xp.einsum(t, [..., 1], [1, ...]); xp.einsum('i,i', j, j, dtype='float64'); xp.polyval(v, m); xp.polyval(big, 2)
     xp.polyadd(v, w); xp.polysub(j, i); xp.polymul(j, i); xp.polydiv(i, j); xp.polydiv(v, w); xp.polyder(i, 2)
@@ -107,8 +108,9 @@ SHAPES = [
     *each("stack concat concatenate hstack vstack dstack column_stack", "xp.F((v, u))", "xp.F(t)"),
     *each("zeros_like ones_like", "xp.F(m)", "xp.F(m, 'int8', shape=2)"),
     *calls("""
-    xp.array(m, 'float32', ndmin=3); xp.asarray(m, 'float64'); xp.full_like(m, v); xp.empty_like(m)[:0]; xp.triu(m, 1)
-    xp.concatenate([m, m], 1); xp.concatenate(t, None, dtype='float32'); xp.concatenate((v, [1.0])); xp.stack([v, u], 1)
+    xp.array(m, 'float32', ndmin=3); xp.asarray(m, 'float64'); xp.asarray(m.T, order='C'); xp.asarray(m.T, order='F')
+    xp.asarray(m, order='F'); xp.full_like(m, v); xp.empty_like(m)[:0]; xp.triu(m, 1); xp.concatenate([m, m], 1)
+    xp.concatenate(t, None, dtype='float32'); xp.concatenate((v, [1.0])); xp.stack([v, u], 1)
     xp.transpose(t, (1, 2, 0)); xp.ravel(t, 'F'); xp.ravel(m.T, 'F'); xp.ravel(m[:, ::2]); xp.reshape(t, (4, -1), 'F')
     xp.reshape(m.T, (2, 6), order='F'); xp.squeeze(m[None, :1]); xp.expand_dims(m, 1); xp.flip(m, 1); xp.roll(m, 1, 0)
     xp.moveaxis(t, 0, -1); xp.swapaxes(t, 0, -1); xp.rollaxis(t, 2); xp.rollaxis(t, 0, 3); xp.rot90(t, 2); xp.unstack(m)
@@ -130,7 +132,7 @@ SHAPES = [
     xp.geomspace(u, 7, 3); xp.logspace(v, 1, 3); xp.r_[v, 0, u]; xp.c_[v, u]; xp.r_['0,2', v, u]; xp.r_['1,2,0', v, u]
     xp.apply_along_axis(xp.diag, 1, t); xp.apply_along_axis(xp.sum, 0, m); xp.apply_over_axes(xp.sum, t, [0, 2])
     xp.vectorize(lambda a, k: a * k + 1)(m, k=v); xp.vectorize(lambda a: (a.sum(), a[::-1]), signature='(n)->(),(n)')(m)
-    xp.piecewise(v, [b], [1, 2])
+    xp.piecewise(v, [b], [1, 2]); xp.piecewise(w, [w < 0, w > 1], [lambda x: -x, 5, xp.exp])
     """),
 ]
 LINALG = [
@@ -166,13 +168,14 @@ CREATION = [
 ]
 METHODS = calls("""
     m.argmax(); m.argmin(0, keepdims=True); t.transpose(); t.transpose(0, 2, 1); t.transpose((2, 0, 1)); m.T.ravel()
-    m.ravel(); m.flatten(); m.flatten('F'); m[None, :, :1].squeeze(); m[:1, :1].squeeze(1); m.std(); m.prod(0); m.view()
-    m.var(1, ddof=1, keepdims=True); m.clip(-0.5, 0.5); i.clip(max=2.5); m.view(float); m.view('int16'); z.view(float)
-    odd.view(complex); m.astype(dtype='float32'); z.real; m.imag; z.conj(); z.conjugate(); m.cumsum(1); v.cumprod()
-    w.argsort(); w.argpartition(1)[1]; m.dot(v); m.diagonal(1); s.trace(); m.swapaxes(0, 1); m.take([1], 1); v.repeat(2)
-    m.round(1); m.reshape(2, 6, order='F'); (j % 2).choose([v, u]); m.compress([1, 0], 0); u.cumsum().searchsorted(1.0)
-    m.T.flat[2:7]; divmod(m, 0.5); divmod(7, i + 1); round(v[0], 1); np.std(m, 0); np.argmax(m); np.clip(m, 0, None)
-    np.cumsum(m, 1); np.reshape(m, (2, 6)); np.take(v, j); np.round(m, 1); np.argsort(w); np.sum(m, where=b)
+    m.ravel(); m.flatten(); m.copy('F'); m.flatten('F'); m[None, :, :1].squeeze(); m[:1, :1].squeeze(1); m.std()
+    m.prod(0); m.view(); m.var(1, ddof=1, keepdims=True); m.clip(-0.5, 0.5); i.clip(max=2.5); m.view(float)
+    m.view('int16'); z.view(float); odd.view(complex); m.astype(dtype='float32'); z.real; m.imag; z.conj()
+    z.conjugate(); m.cumsum(1); v.cumprod(); w.argsort(); w.argpartition(1)[1]; m.dot(v); m.diagonal(1); s.trace()
+    m.swapaxes(0, 1); m.take([1], 1); v.repeat(2); m.round(1); m.reshape(2, 6, order='F'); (j % 2).choose([v, u])
+    m.compress([1, 0], 0); u.cumsum().searchsorted(1.0); m.T.flat[2:7]; divmod(m, 0.5); divmod(7, i + 1); round(v[0], 1)
+    np.std(m, 0); np.argmax(m); np.clip(m, 0, None); np.cumsum(m, 1); np.reshape(m, (2, 6)); np.take(v, j)
+    np.round(m, 1); np.argsort(w); np.sum(m, where=b)
 """)
 WRITES = calls("""
     xp.add(v, u, v); xp.multiply(v, 2, out=m); xp.sqrt(u, out=m[1], where=b); xp.add(w[1:], w[:-1], out=w[1:])
@@ -188,7 +191,8 @@ WRITES = calls("""
     m.T.flat.__setitem__(slice(1, None, 5), 3); xp.add.at(v, j, u); xp.add.at(m, (j, j), 1)
     xp.subtract.at(m.T, j, s[0]); xp.add.at(big, [0, 0], 1); xp.multiply.at(m, (slice(1, 3), j), u)
     xp.maximum.at(v, j, u); xp.negative.at(v, j); xp.divide.at(v, j, u); xp.bitwise_xor.at(i, j, 3)
-    xp.add.at(w, 2, 1.5)
+    xp.add.at(w, 2, 1.5); v.__setitem__(b, xp.round(xp.sinc(v[b]), 2) + xp.cbrt(xp.ldexp(xp.float_power(v[b], 2), 1)))
+    odd.__setitem__(b, xp.nan_to_num(odd[b], posinf=1, neginf=2) * xp.isclose(v[b], v[b]))
 """)
 # The shape or the dtype of these depends on the data.
 EAGER = [
@@ -203,7 +207,7 @@ EAGER = [
     xp.compress(b, m, 1); xp.trim_zeros(j); xp.trim_zeros(j[::-1], 'b'); xp.ix_(b, j); xp.histogram(w, 'auto')
     xp.sort(xp.roots(xp.append(xp.poly(v), 0))).real; xp.poly(xp.concat([z, z.conj()])); xp.polymul(j[::-1], i)
     xp.polydiv(xp.polymul(j, i), j); xp.linalg.lstsq(m.T * 0, v); xp.from_dlpack(v) + 0
-    xp.vectorize(lambda a: a if a > 0 else 0.1)(m); xp.piecewise(w, [w < 0, w > 1], [lambda x: -x, 5, xp.exp])
+    xp.vectorize(lambda a: a if a > 0 else 0.1)(m)
     """),
 ]
 # These give no array.
@@ -215,9 +219,9 @@ QUESTIONS = [
     *each("complexfloating flexible character", "xp.issubdtype(z.dtype, xp.F)"),
     *calls("""
     xp.e; xp.pi; xp.inf; xp.euler_gamma; xp.newaxis; str(xp.nan); xp.s_[1:, 2]; xp.index_exp[1:]; xp.size(m, 1)
-    m.itemsize; xp.finfo('float32').tiny; xp.iinfo('int8').max; xp.can_cast('float64', 'float32', 'same_kind')
-    xp.can_cast('int8', 'int16'); xp.promote_types('int8', 'uint8'); xp.result_type(m, 1j)
-    xp.isdtype(m.dtype, 'numeric'); xp.broadcast_shapes((2, 1), 3); isinstance(m, xp.ndarray)
+    m.itemsize; m.T.item(2); m.item(1, 2); xp.finfo('float32').tiny; xp.iinfo('int8').max
+    xp.can_cast('float64', 'float32', 'same_kind'); xp.can_cast('int8', 'int16'); xp.promote_types('int8', 'uint8')
+    xp.result_type(m, 1j); xp.isdtype(m.dtype, 'numeric'); xp.broadcast_shapes((2, 1), 3); isinstance(m, xp.ndarray)
     isinstance([1], xp.ndarray); isinstance(xp.add, xp.ufunc); (xp.add.nin, xp.add.identity)
     xp.einsum_path('ij,jk,k', s, m, v)[0]; m.T.tobytes(); round(v[0] * 100); len(m.flat); xp.isscalar(2.5)
     xp.array_str(m, precision=2); xp.array_repr(z)
