@@ -33,17 +33,18 @@ _unique_versions = itertools.count(-1, -1)
 _bodies: set[Any] = set()
 
 
-class NotCarried(BaseException):
-    """A body writes to a base for which no tracer stands in, so it must be traced again. It is no error to catch."""
+class Retrace(BaseException):
+    """A body must be traced again, with or without a tracer for a base. It is no error for a user to catch."""
 
-    def __init__(self, base: "Handle") -> None:
-        self.base = base
+    def __init__(self, base: "Handle", *, with_tracer: bool) -> None:
+        self.base, self.with_tracer = base, with_tracer
 
 
 class Carry(NamedTuple):
     thread: int  # that traces the body. Others wait for the lock, and see no tracer if they peek.
     buffer: Any  # that the base had outside the outermost body
     enclosing: tuple[Any, ...]  # the traces in which views of the base may have been made before the body
+    is_guess: bool  # The body is not known to write to it.
 
 
 class WriteState:
@@ -185,7 +186,9 @@ def share(base: Handle) -> Any:
     if value is None and (state := base._state) is not None:
         with state.lock:
             value = state.value
-            if not is_lent(value) and type(state) is WriteState and state.carry is None:
+            if state.carry is not None:
+                _keep_from_caches(base, state.carry)
+            elif not is_lent(value) and type(state) is WriteState:
                 base._value = value
     return value
 
@@ -301,16 +304,19 @@ def replace_if_unchanged(base: Handle, old: jax.Array, new: Handle) -> bool:
 
 
 @contextlib.contextmanager
-def carrying(bases: Sequence[Handle], tracers: Sequence[jax.Array], outer: Any) -> Iterator[None]:
-    """Let a body write to `bases`, which are held and writable in the `outer` trace. All is undone when it ends."""
+def carrying(bases: Sequence[Handle], tracers: Sequence[jax.Array], outer: Any, guessed: int) -> Iterator[None]:
+    """Let a body write to `bases`, which are held and writable in the `outer` trace. All is undone when it ends.
+
+    It may only be going to read the first so many.
+    """
     trace, saved = present_trace(), []
     try:
         _bodies.add(trace)
-        for base, tracer in zip(bases, tracers, strict=True):
+        for place, (base, tracer) in enumerate(zip(bases, tracers, strict=True)):
             state = _state_of(base)
             saved.append((base, base._value, base._trace, state, state.value, state.carry))
-            carry = state.carry or Carry(threading.get_ident(), state.value, ())
-            state.carry, base._value = carry._replace(enclosing=(*carry.enclosing, outer)), None
+            buffer, enclosing = (state.carry.buffer, state.carry.enclosing) if state.carry else (state.value, ())
+            state.carry, base._value = Carry(threading.get_ident(), buffer, (*enclosing, outer), place < guessed), None
             state.value, base._trace = tracer, trace
             state.version += 1
         yield
@@ -322,14 +328,23 @@ def carrying(bases: Sequence[Handle], tracers: Sequence[jax.Array], outer: Any) 
             state.version += 1
 
 
+def _keep_from_caches(base: Handle, carry: Carry) -> None:
+    """A jitted function that closes over a constant would keep its tracer, and fail when called after the body."""
+    trace = present_trace()
+    if carry.is_guess and trace not in _bodies and type(trace()) is type(base._trace()):
+        raise Retrace(base, with_tracer=False)
+
+
 def home_of(x: Handle) -> Any:
     """The trace in which to read a view: the one that made it, unless a body that began later carries its base."""
     base = base_of(x)
     while (source := source_of(base)) is not None:
         base = base_of(source)
     carry = base._state and base._state.carry
-    is_carried = carry and carry.thread == threading.get_ident() and x._trace in carry.enclosing
-    return (base if is_carried else x)._trace()
+    if not carry or carry.thread != threading.get_ident() or x._trace not in carry.enclosing:
+        return x._trace()
+    _keep_from_caches(base, carry)
+    return base._trace()
 
 
 def is_writable_here(base: Handle) -> bool:
@@ -347,7 +362,7 @@ def check_writable(target: Handle | View) -> bool:
     trace = present_trace()
     if base._trace != trace and not is_writable_here(base):
         if trace in _bodies:
-            raise NotCarried(base)
+            raise Retrace(base, with_tracer=True)
         raise RuntimeError(
             "a transformed function cannot write into an Array from outside the transformed function, which includes "
             "an argument that jax.grad does not differentiate; pass the Array to a function under xp.jit, use "

@@ -33,6 +33,9 @@ _REMEDIES: dict[Any, str] = {
         "Python's if and while cannot decide on a traced value; use @xp.when(condition), xp.where or "
         "@xp.loop_while(lambda: condition), or name the argument in xp.jit's static_argnames."
     ),
+    jax.errors.TracerArrayConversionError: (
+        "NumPy cannot take a traced value, not even as an index; use xp's functions, and xp.asarray on a NumPy array."
+    ),
     (jax.errors.TracerIntegerConversionError, jax.errors.ConcretizationTypeError): (
         "A traced value cannot become a Python number; for range(start, stop) use @xp.loop(start, stop), and for a "
         "shape name the argument in xp.jit's static_argnames."
@@ -41,7 +44,9 @@ _REMEDIES: dict[Any, str] = {
 
 
 def add_remedy(error: Exception) -> None:
-    """If `error` is JAX's for Python's control flow on a tracer, have it open with what to use in its place."""
+    """If `error` is JAX's for what NumPy programs do and tracers cannot, have it open with what to use instead."""
     remedy = next((remedy for kinds, remedy in _REMEDIES.items() if isinstance(error, kinds)), None)
+    if str(error).startswith("JAX arrays are immutable"):
+        remedy = "Only an Array can be written to, so convert a NumPy or JAX array with xp.asarray before the call."
     if remedy and remedy not in str(error):
         error.args = (f"{remedy}\n{error}",)

@@ -6,7 +6,7 @@ A parameter's annotation says whether it is an array, and what becomes of its dt
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Annotated, Any, Concatenate, ParamSpec, TypeAlias, TypeVar
+from typing import Annotated, Any, Concatenate, ParamSpec, TypeAlias, TypeVar, cast
 
 import jax
 
@@ -102,9 +102,10 @@ def by_element(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
     @functools.wraps(function)
     def public(*args: Any, **kwargs: Any) -> Any:
-        if Masked in map(type, args):
-            return under_mask(functools.partial(function, **kwargs), *args)
-        return function(*args, **kwargs)
+        if Masked not in map(type, given := (*args, *kwargs.values())):
+            return function(*args, **kwargs)
+        count, call = len(args), cast(Callable[..., Any], function)
+        return under_mask(lambda *x: call(*x[:count], **dict(zip(kwargs, x[count:], strict=True))), *given)
 
     return public
 

@@ -165,6 +165,16 @@ def _masked(generator, arrays, affine):
     return generator.choice([*statements, f"{name}[...] -= xp.sum({other}[{key}]) {'* 0.5' if affine else '% 5'}"])
 
 
+def _arithmetic(generator, arrays, affine):
+    """A result of windows that is stored at once, or only after another write."""
+    number = generator.randrange(len(arrays))
+    key = _key(generator, arrays[number].shape)
+    shape = np.shape(run([f"keep(v[0][{key}])"], np, arrays[number])[1])
+    first, second = (_source(generator, arrays, shape) for _ in range(2))
+    between = f"v[{generator.randrange(len(arrays))}][...] += 1; " * (generator.random() < 0.3)
+    return f"t = 1 - {first} + {second}; {between}v[{number}][{key}] {generator.choice(['=', '-='])} t"
+
+
 def _block(generator, arrays, depth, affine):
     """A call, a loop or a branch, on some of the arrays, which may overlap or be the same."""
     chosen = [0, *(generator.randrange(len(arrays)) for _ in range(3))]
@@ -195,7 +205,9 @@ def _nested(generator, arrays, length, depth, affine, *, exports=False):
         if depth and kind < 0.3:
             statement = _block(generator, arrays, depth, affine)
         else:
-            statement = (_masked if kind > 0.85 else _statement)(generator, arrays, affine)
+            statement = (_masked if kind > 0.87 else _arithmetic if kind > 0.75 else _statement)(
+                generator, arrays, affine
+            )
         if exports or not statement.startswith("keep"):
             program.append(statement)
             if not statement.startswith("keep"):

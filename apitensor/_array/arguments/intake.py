@@ -114,6 +114,8 @@ def storable(function: str, value: Any, dtype: DType) -> Any:
     if isinstance(value, list | tuple | range):
         value = plain(value)
         value = jnp.asarray(value) if is_traced(value) else np.asarray(value) if len(value) else np.zeros(0, dtype)
+    if type(value) is Masked:
+        raise traced_mask_error()
     if not isinstance(value, Handle | jax.Array | np.ndarray | np.generic):
         raise TypeError(f"{function}: the value is of type {type(value).__name__}; it must be an array or a number")
     if value.dtype == dtype:

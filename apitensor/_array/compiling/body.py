@@ -17,7 +17,7 @@ from apitensor._array.compiling.program import Program, run_traced
 from apitensor._array.compiling.reach import bindings_of, refuse_rebinding
 from apitensor._array.dtypes import WIDE
 from apitensor._array.execution import strong, wide_data_error
-from apitensor._array.ownership import Handle, NotCarried, base_of, peek_buffer, version_of
+from apitensor._array.ownership import Handle, Retrace, base_of, peek_buffer, version_of
 from apitensor._array.staging import add_remedy, present_trace
 
 # ``step(values of the written bases, *arguments) -> (their new values, the function's result)``
@@ -37,11 +37,20 @@ def _can_carry(base: Handle) -> bool:
     return fits and ownership.source_of(base) is None and ownership.is_writable_here(base)
 
 
-def _trace_with(bases: list[Handle], function: Callable[..., list[Any]], arguments: Sequence[Any]) -> _Traced:
+def _check_can_carry(name: str, base: Handle) -> None:
+    ownership.check_writable(base)  # A body around this one may have to carry it first.
+    if base.dtype in WIDE and not jax.enable_x64.value:
+        raise wide_data_error(name)
+
+
+def _trace_with(
+    guessed: list[Handle], missed: list[Handle], function: Callable[..., list[Any]], arguments: Sequence[Any]
+) -> _Traced:
+    bases = guessed + missed
     outer, written = present_trace(), []  # type: ignore[var-annotated]
 
     def body(values: list[jax.Array], *arguments: jax.Array) -> list[jax.Array]:
-        with ownership.carrying(bases, values, outer):
+        with ownership.carrying(bases, values, outer, len(guessed)):
             versions = list(map(version_of, bases))
             results = function(*arguments)
             written.extend(place for place, base in enumerate(bases) if version_of(base) != versions[place])
@@ -56,24 +65,25 @@ def _trace_with(bases: list[Handle], function: Callable[..., list[Any]], argumen
 def _trace(name: str, reached: list[Any], function: Callable[..., list[Any]], arguments: Sequence[Any]) -> _Traced:
     bindings = [binding for x in reached for binding in bindings_of(x)]
     found = {id(base_of(x.value)): base_of(x.value) for x in bindings if type(x.value) is Array}
-    bases, missed = list(filter(_can_carry, found.values())), []  # type: ignore[var-annotated]
+    guessed, missed = list(filter(_can_carry, found.values())), []  # type: ignore[var-annotated]
     while True:
         try:
-            return _trace_with(bases + missed, function, arguments)
-        except NotCarried as signal:
-            base = signal.base
+            return _trace_with(guessed, missed, function, arguments)
+        except Retrace as signal:
+            if signal.with_tracer:
+                _check_can_carry(name, signal.base)
+                missed.append(signal.base)
+            elif any(x is signal.base for x in guessed):
+                guessed = [x for x in guessed if x is not signal.base]
+            else:
+                raise
         except (TypeError, IndexError) as error:
-            if not bases:
+            if not guessed:
                 add_remedy(error)
                 raise
-            bases = []  # It may need an array that it only reads to stay as it is: concrete for a slice's bound, say.
-            continue
+            guessed = []  # It may need an array that it only reads to stay as it is: concrete for a slice's bound.
         finally:
             refuse_rebinding(name, bindings)
-        ownership.check_writable(base)  # A body around this one may have to carry it first.
-        if base.dtype in WIDE and not jax.enable_x64.value:
-            raise wide_data_error(name)
-        missed.append(base)
 
 
 def run_body(

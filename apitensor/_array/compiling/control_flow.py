@@ -10,7 +10,6 @@ import numpy as np
 from jax import lax
 from jax.core import Tracer
 
-from apitensor._array.array import Array, wrap_result
 from apitensor._array.boundary import ArrayLike, unwrap
 from apitensor._array.compiling.body import Step, run_body
 from apitensor._array.dtypes import SCALAR_RANKS, DType, check_fits, index_dtype
@@ -49,11 +48,12 @@ def _count_steps(start: Any, stop: Any, step: Any, dtype: DType) -> jax.Array:
 
 def loop(
     start: int | ArrayLike, stop: int | ArrayLike, step: int | ArrayLike = 1
-) -> Callable[[Callable[[Array], object]], None]:
+) -> Callable[[Callable[[Any], object]], None]:
     """Run the decorated function for each integer in ``range(start, stop, step)``, as one compiled loop.
 
-    It is traced once, with a traced index, and may write to any `Array` that it can reach. The bounds may be traced;
-    reverse-mode derivatives need concrete ones. Outside a jitted function, each loop is compiled anew.
+    It is traced once, with one of JAX's integers for its index, and may write to any `Array` that it can reach.
+    The bounds may be traced; reverse-mode derivatives need concrete ones. Outside a jitted function, each loop is
+    compiled anew.
 
     >>> import apitensor as xp
     >>> x = xp.ones(4)
@@ -73,15 +73,15 @@ def loop(
         count = _count_steps(first, last, stride, dtype) if indices is None else len(indices)
         return lax.fori_loop(0, count, lambda k, values: run(values, first + stride * jnp.asarray(k, dtype))[0], values)
 
-    def decorator(body: Callable[[Array], object]) -> None:
+    def decorator(body: Callable[[Any], object]) -> None:
         def once(index: jax.Array) -> list[Any]:
-            body(wrap_result(weak(index)))
+            body(weak(index))
             return []
 
         _check_callable("loop", "what it decorates", body)
         if indices is not None and (not indices or _is_jit_disabled()):
             for index in indices:
-                once(jnp.asarray(index, dtype))
+                body(index)
         else:
             run_body("loop", [body], once, [jax.ShapeDtypeStruct((), dtype)], drive)
 

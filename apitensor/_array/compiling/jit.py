@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar, overload
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from apitensor._array.arguments.intake import is_number
@@ -16,14 +17,16 @@ from apitensor._array.compiling.crossing import Description, Packing, new_base, 
 from apitensor._array.compiling.program import Program
 from apitensor._array.dtypes import int32
 from apitensor._array.indexing.access import export
+from apitensor._array.masked import Masked
 from apitensor._array.ownership import base_of, is_eager, is_scalar, share, source_of, version_of
 from apitensor._array.staging import add_remedy
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
-# A leaf that is no `Array`: a number, which becomes a scalar as if NumPy had computed it, or anything else.
+# A leaf that is no `Array`: a float, which becomes one so that `dt * u` is one too, or anything else.
 _NUMBER, _OTHER = "number", "other"
+_AS_PYTHON = (np.int64, np.float64, np.complex128)  # As everywhere, these take the dtype of the array that they meet.
 
 
 class _Call(NamedTuple):
@@ -46,11 +49,12 @@ class _Outcome:
 
 
 def _flatten(tree: Any) -> tuple[list[Any], Any]:
-    return jax.tree.flatten(tree, is_leaf=lambda node: type(node) is Array)
+    return jax.tree.flatten(tree, is_leaf=lambda node: type(node) in (Array, Masked))
 
 
-def _is_number(leaf: Any) -> bool:
-    return is_number(leaf) or isinstance(leaf, np.generic)
+def _is_coefficient(leaf: Any) -> bool:
+    """An integer stays JAX's, since an `Array` could neither index a JAX array nor bound one of JAX's loops."""
+    return (is_number(leaf) or isinstance(leaf, np.generic)) and jnp.issubdtype(jax.typeof(leaf).dtype, jnp.inexact)
 
 
 def _pure(fun: Callable[..., Any], call: _Call, *operands: Any) -> tuple[dict[int, jax.Array], Any]:
@@ -145,8 +149,8 @@ def jit(fun: Any = None, /, *, static_argnums: Any = None, static_argnames: Any 
     """`jax.jit`, where a write to an `Array` argument reaches the caller's array and its views, in place.
 
     Arguments that share a base share it inside too, and a result that is an argument, or a view of one, is that
-    outside. Exports never change, and if the call raises, nothing has. Beside an `Array`, a number that is not static
-    becomes a traced `Array` with no axes.
+    outside. Exports never change, and if the call raises, nothing has. Beside an `Array`, a float that is not static
+    becomes a traced `Array` with no axes. An `Array` that it closes over is a constant, as under `jax.jit`.
 
     >>> import apitensor as xp
     >>> @xp.jit
@@ -167,14 +171,19 @@ def jit(fun: Any = None, /, *, static_argnums: Any = None, static_argnames: Any 
     program = Program(getattr(fun, "__name__", "jit"), lambda *arguments: _pure(fun, *arguments))
 
     @functools.wraps(fun, updated=())
-    def compiled(*positional: Any, **kwargs: Any) -> Any:
-        args, count = list(positional), len(positional)
+    def compiled(*positional: Any, **named: Any) -> Any:
+        args, kwargs, count = list(positional), dict(named), len(positional)
         static = [_take_static(args, i) for i in sorted({i % count for i in numbers if -count <= i < count})]
         static += [_take_static(kwargs, name) for name in names if name in kwargs]
         leaves, structure = _flatten((args, kwargs))
-        packing, others = Packing(fixed=not is_eager()), [x for x in leaves if type(x) is not Array]
+        if Masked in map(type, leaves):  # It would lose its mask at the border, and the call is being traced anyway.
+            return fun(*positional, **named)
+        others = [x.item() if type(x) in _AS_PYTHON else x for x in leaves if type(x) is not Array]
+        packing = Packing(fixed=not is_eager())
         number = _NUMBER if len(others) < len(leaves) else _OTHER
-        described = [packing.describe(x) if type(x) is Array else number if _is_number(x) else _OTHER for x in leaves]
+        described = [
+            packing.describe(x) if type(x) is Array else number if _is_coefficient(x) else _OTHER for x in leaves
+        ]
         bases, starts = packing.bases, tuple(packing.starts)
         call = _Call(structure, tuple(described), tuple(map(is_scalar, bases)), tuple(static))
         in_one_transfer = np.array(starts, int32) if starts and is_eager() else starts

@@ -98,6 +98,24 @@ def test_an_array_that_is_only_read_may_stay_concrete():
     assert x.tolist() == [3, 3, 3, 6]
 
 
+@pytest.mark.parametrize("jit", [xp.jit, jax.jit])
+def test_a_jitted_function_that_closes_over_a_constant_serves_before_in_and_after_loops(jit):
+    x, ones, twos = xp.zeros(2), xp.ones(2), xp.full(3, 2.0)[1:]
+    step = jit(lambda x: x + ones + jnp.asarray(twos))
+    for _ in range(2):
+        xp.loop(0, 2)(lambda _: xp.loop(0, 1)(lambda _: x.__setitem__(..., step(x) + ones + twos)))
+    assert step(x).tolist() == [27, 27]
+
+
+def test_integers_serve_jax_arrays_and_jax_loops():
+    @xp.jit
+    def program(x, table, n):
+        xp.loop(0, n)(lambda i: x.__setitem__(i, table[i] + lax.fori_loop(i, n, lambda _, total: total + 10, 0)))
+
+    program(x := xp.zeros(3), np.float32([1, 2, 3]), 2)
+    assert x.tolist() == [21, 12, 0]
+
+
 def test_an_eager_loop_works_in_place_and_exports_nothing():
     x, y = xp.zeros(SMALLEST_OWNED), xp.zeros(SMALLEST_OWNED)
     x[0] = y[0] = 1
@@ -147,6 +165,8 @@ def test_a_variable_that_the_body_rebinds_is_refused_and_restored():
         (lambda x: range(x[0]), jax.errors.TracerIntegerConversionError, r"xp\.loop\(start"),
         (lambda x: xp.loop(0, 2)(range), jax.errors.TracerIntegerConversionError, r"xp\.loop\(start"),
         (lambda x: xp.loop(0, 2)(lambda k: x[k:]), IndexError, r"slices\.span.*a mask"),
+        (lambda x: xp.loop(0, 2)(np.ones(2).__getitem__), jax.errors.TracerArrayConversionError, r"xp\.asarray"),
+        (lambda x: xp.loop(0, 2)(lambda i: jnp.ones(2).__setitem__(i, 0)), TypeError, r"xp\.asarray"),
         (lambda x: len(x[x > 0]), TypeError, "assigned under the same mask"),
         (lambda x: lax.fori_loop(0, 2, lambda i, _: x.__setitem__(i, 0), None), RuntimeError, r"xp\.loop"),
         (lambda x: xp.loop(0, 2)(lambda _: jax.vmap(x.__iadd__)(x)), RuntimeError, "from outside"),

@@ -35,6 +35,8 @@ def run(statement, space, x):
         "result = [n[n > 0].sum(), n[n > 0].min(), n[n < 0].max(), n[n > 0].mean(), x[m].astype('int32').sum()]",
         "result = [x[x > 9].sum(), x[x > 9].all(), x[x > 9].any()]",
         "z = x + 1j * y; z[m] = z[m].real + xp.conj(z[m]) * xp.imag(z[m]); result = z",
+        "x[m] = xp.sinc(x[m]) + xp.cbrt(y[m]) + xp.isclose(x[m], 1, atol=y[m] / 4) + xp.nan_to_num(x[m])",
+        "x[m] = getattr(xp, 'jit', lambda f: f)(lambda a, b: a * b)(x[m], b=y[m])",
         "xpx.at(x, m).add(1.5); result = xpx.at(y, m).multiply(x[m], copy=True)",
         "result = xpx.apply_where(m, (x, y), lambda a, b: xp.log(a) * b, fill_value=0.5)",
         "result = xpx.apply_where(m, x, xp.sqrt, lambda a: xp.sqrt(-a))",

@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import apitensor as xp
-from apitensor._array import ownership
+from apitensor._array import expressions, ownership
 from tests.array.programs import DATA, nested_program, random_program, run
 from tests.sharding.support import mesh_for, with_several_devices
 
@@ -44,6 +44,7 @@ def test_under_jit_with_concrete_or_traced_positions(seed, make):
 @cases(600, 1, 3)
 def test_under_xp_jit_the_caller_sees_every_write(seed, make, monkeypatch):
     monkeypatch.setattr(ownership, "SMALLEST_OWNED", 0)
+    monkeypatch.setattr(expressions, "FEWEST_ELEMENTS", 2)
     program, x = make(seed, 20), xp.asarray(DATA)
     before, row = np.asarray(x), x[1]
     actual = xp.jit(lambda x, zero: run(program, xp, x, zero, jnp.asarray))(x, 0 if seed % 2 else None)
