@@ -28,6 +28,7 @@ from benchmarks.measuring.timing import ON_GPU, time_host, time_jax
 _DTYPE = jnp.dtype("bfloat16" if ON_GPU else "float32")
 _BATCH, _K, _QUERY_TOKENS, _MANY_QUERIES = 1000, 10, 32, 64 if ON_GPU else 4
 _START = time.perf_counter()
+_wrong: set[str] = set()
 
 
 def _say(text: str) -> None:
@@ -36,7 +37,7 @@ def _say(text: str) -> None:
 
 def _check(what: str, is_right: Any) -> None:
     if not is_right:
-        raise SystemExit(f"wrong: {what}")
+        _wrong.add(what)
 
 
 def _peak_bytes() -> int:
@@ -120,7 +121,7 @@ def _search(index: ragged.Index, corpus: _Corpus) -> None:
 
 
 def _change(index: ragged.Index, corpus: _Corpus, count: int, searches_every: int) -> None:
-    """Add, replace and delete in turn. A new document holds the query's own rows, longer than any before it."""
+    """Add, replace and delete in turn. One that is searched for holds the query's rows, scaled up to be the best."""
     compiled, before, times = [], index.nbytes, {"add": [], "replace": [], "delete": []}
     query, old = corpus.sequences(_QUERY_TOKENS), iter(corpus.rng.permutation(corpus.count).tolist())
     tokens, best, most = np.asarray(query.values).astype(np.float32), None, before
@@ -160,6 +161,9 @@ def main() -> None:
     if arguments.searches:
         _search(index, corpus)
         _change(index, corpus, arguments.changes, arguments.changes // arguments.searches // 3 * 3 + 1)
+    if _wrong:
+        raise SystemExit(f"Wrong results: {', '.join(sorted(_wrong))}")
+    _say("All results were right.")
 
 
 if __name__ == "__main__":
