@@ -1,4 +1,4 @@
-"""Telling ``flax.serialization`` about our containers, without importing flax, which is slow and may be absent."""
+"""Telling flax about our containers, without importing flax, which is slow and may be absent."""
 
 from collections.abc import Callable
 from types import ModuleType
@@ -25,3 +25,8 @@ def serialise_with_flax(cls: type, contents: Callable[[Any], Any], restore: Call
 
 
 serialise_with_flax(Array, unwrap, lambda _, stored: wrap(put("from_state_dict", unwrap(stored))))
+
+
+@wrapt.when_imported("flax.nnx")
+def _(nnx: ModuleType) -> None:
+    nnx.register_data_type(Array)  # so that a module may hold one in a plain attribute, as `Conv` holds its mask

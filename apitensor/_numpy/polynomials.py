@@ -93,16 +93,18 @@ def poly(seq_of_zeros: Data) -> Any:
 
 @on_arrays
 def roots(p: Data) -> Any:
-    """The roots, which are real if all of them are. Not available under `jit`."""
+    """The roots, which are real if all are known to be. A traced `p` that starts with 0 gives NaN."""
     if (p := atleast_1d(p)).ndim != 1:
         raise ValueError(f"roots: p has shape {p.shape}; it must have one axis")
-    inner = trim_zeros(p := trim_zeros(p, "f") * 1.0)
+    inner = p = p * 1.0
+    if not is_tracer(p == 0):
+        inner = trim_zeros(p := trim_zeros(p, "f"))
     found = p[:0]
     if len(inner) > 1:
         companion = eye(len(inner) - 1, k=-1, dtype=p.dtype)
         companion[0] = -inner[1:] / inner[0]
         found = eigvals(companion)
-        found = found.real if rank_of(p.dtype) < COMPLEX and not found.imag.any() else found
+        found = found.real if rank_of(p.dtype) < COMPLEX and is_known(~found.imag.any()) else found
     return concat((found, zeros(len(p) - len(inner), dtype=found.dtype)))
 
 

@@ -24,6 +24,8 @@ SCIPY = [
     "stats.zscore(a)",
     "signal.oaconvolve(X.T.reshape((72,)), b[:3])",
     "signal.resample(a, 12)",
+    "signal.zpk2tf(*signal.tf2zpk(a[:4], b[:4]))",  # by `roots` and `convolve`, if the namespace has them
+    "stats.false_discovery_control(1 / (1 + a * a))",  # by `put_along_axis`
     "integrate.tanhsinh(lambda x: np.e ** (-x * x), 0 * a[0], np.inf, maxlevel=3).integral",
 ]
 SCIKIT_LEARN = [

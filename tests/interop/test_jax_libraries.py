@@ -40,7 +40,8 @@ def test_an_equinox_layer_runs_and_differentiates_on_array_parameters():
 
 def test_a_flax_convolution_runs_and_differentiates_on_arrays():
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
-    layer = jax.tree.map(xp.asarray, nnx.Conv(1, 1, (3,), padding="VALID", rngs=nnx.Rngs(0)))
+    mask = xp.ones((3, 1, 1), "float32")
+    layer = jax.tree.map(xp.asarray, nnx.Conv(1, 1, (3,), padding="VALID", mask=mask, rngs=nnx.Rngs(0)))
     x = np.arange(6.0, dtype="float32")
     expected = np.correlate(x, np.asarray(layer.kernel[...]).ravel())
     for call in (lambda layer, x: layer(x), nnx.jit(lambda layer, x: layer(x))):

@@ -97,7 +97,7 @@ MATHEMATICS = [
     xp.vander(v, 2, True); xp.einsum('bij,ki->bkj', t, m, optimize=True); xp.einsum(m, [0, 1], v, [1])
     xp.einsum(t, [..., 1], [1, ...]); xp.einsum('i,i', j, j, dtype='float64'); xp.polyval(v, m); xp.polyval(big, 2)
     xp.polyadd(v, w); xp.polysub(j, i); xp.polymul(j, i); xp.polydiv(i, j); xp.polydiv(v, w); xp.polyder(i, 2)
-    xp.polyint(j, 2, [1, 2]); xp.polyint(v); xp.poly(v); xp.poly(s); xp.polyfit(i, w, 2)
+    xp.polyint(j, 2, [1, 2]); xp.polyint(v); xp.poly(v); xp.poly(s); xp.sort(abs(xp.roots(v))); xp.polyfit(i, w, 2)
     xp.polyfit(v, m.T, 1, w=u, cov=True); xp.packbits(i > 1)
     xp.unpackbits(i.astype('uint8'), count=-3, bitorder='little')
     """),
