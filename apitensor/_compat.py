@@ -29,6 +29,11 @@ def expand_high_level_call(primitive: Primitive, params: dict[str, Any], *operan
     return primitive.to_lojax(*operands, **params)  # type: ignore[attr-defined]
 
 
+def drops_scans() -> bool:
+    """Whether `jit` removes a `scan` that has only a carry as dead code, as it does with the `jax_scan3` upgrade."""
+    return (0, 12) <= jax.__version_info__ <= (0, 12, 2) and jax.config.jax_scan3  # type: ignore[attr-defined]
+
+
 def as_closed_over(x: Any) -> Any:
     """The constant, or the tracer of an outer transformation, that a tracer stands for. Else `x`. See `origin_of`."""
     while hasattr(x, "get_const") and (constant := x.get_const()) is not None:

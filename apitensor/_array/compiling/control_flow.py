@@ -16,6 +16,7 @@ from apitensor._array.dtypes import SCALAR_RANKS, DType, check_fits, index_dtype
 from apitensor._array.execution import is_traced, weak
 from apitensor._array.indexing.keys import describe
 from apitensor._array.indexing.positions import saturated
+from apitensor._compat import drops_scans
 
 
 def _check_callable(name: str, argument: str, function: Any) -> None:
@@ -70,7 +71,8 @@ def loop(
     indices = None if is_traced([first, last, stride]) else range(first, last, stride)
 
     def drive(run: Step, values: list[jax.Array]) -> list[jax.Array]:
-        count = _count_steps(first, last, stride, dtype) if indices is None else len(indices)
+        # A traced count makes it a `while_loop`, which has no reverse-mode derivative.
+        count = _count_steps(first, last, stride, dtype) if indices is None or drops_scans() else len(indices)
         return lax.fori_loop(0, count, lambda k, values: run(values, first + stride * jnp.asarray(k, dtype))[0], values)
 
     def decorator(body: Callable[[Any], object]) -> None:
