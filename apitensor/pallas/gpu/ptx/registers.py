@@ -226,12 +226,14 @@ def by_column(fragment: jax.Array) -> tuple[jax.Array, jax.Array]:
     """
     order = np.arange(per_thread(fragment.shape)).reshape(-1, fragment.shape[1] // MMA_N, 2, 2).transpose(1, 3, 0, 2)
     values = permute_registers(fragment, (fragment.shape[1] // 4, THREADS, len(fragment) // WARP), order)
-    return values, thread_columns(steps_and_threads(len(values))[0])
+    return values, thread_columns(steps_and_threads(len(values))[0], are_constant=True)
 
 
-def thread_columns(numbers: jax.Array) -> jax.Array:
+def thread_columns(numbers: jax.Array, are_constant: bool = False) -> jax.Array:
     """The column of a fragment that each thread holds as its n-th, for each n in the strided array ``numbers``."""
-    return _opaque(2 * (steps_and_threads(len(numbers))[1] & 3)) + ((numbers >> 1) * MMA_N + (numbers & 1))
+    first = 2 * (steps_and_threads(len(numbers))[1] & 3)
+    # With any other numbers, hiding it would only take registers.
+    return (_opaque(first) if are_constant else first) + ((numbers >> 1) * MMA_N + (numbers & 1))
 
 
 def thread_rows(numbers: jax.Array) -> jax.Array:
