@@ -1,11 +1,11 @@
-"""Four BERT layers on `Ragged` and `nn`, against the same layers padded, in plain JAX.
+"""Four BERT layers on `Ragged`, with `nn.layer_norm`, against the same layers padded, in plain JAX.
 
 A third model takes only its attention from apitensor, which shows how much of the gain is attention's.
 """
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,28 +21,20 @@ _DTYPE = jnp.dtype("bfloat16" if ON_GPU else "float32")
 _LAYERS, _HEADS = 4, 12
 
 
-class _Parts(NamedTuple):
-    add_and_norm: Callable[..., Any]  # (x, residual)
-    gelu: Callable[..., Any]  # (x, bias)
+def _plain_norm(x: jax.Array, residual: jax.Array) -> jax.Array:
+    return jax.nn.standardize((x + residual).astype(jnp.float32), algorithm="stable").astype(x.dtype)
 
 
-_OURS = _Parts(lambda x, r: nn.layer_norm(x, residual=r), lambda x, bias: nn.gelu(x, bias=bias, approximate=True))
-_PLAIN = _Parts(
-    lambda x, r: jax.nn.standardize((x + r).astype(jnp.float32), algorithm="stable").astype(x.dtype),
-    lambda x, bias: jax.nn.gelu(x + bias),
-)
-
-
-def _encode(layers: Any, x: jax.Array, attend: Callable[..., jax.Array], parts: _Parts = _PLAIN) -> jax.Array:
+def _encode(layers: Any, x: jax.Array, attend: Callable[..., jax.Array], norm: Any = _plain_norm) -> jax.Array:
     for fused, output, up, down in layers:
         q, k, v = (part.reshape(*x.shape[:-1], _HEADS, -1) for part in jnp.split(x @ fused[0] + fused[1], 3, axis=-1))
-        x = parts.add_and_norm(attend(q, k, v).reshape(x.shape) @ output[0] + output[1], x)
-        x = parts.add_and_norm(parts.gelu(x @ up[0], up[1]) @ down[0] + down[1], x)
+        x = norm(attend(q, k, v).reshape(x.shape) @ output[0] + output[1], residual=x)
+        x = norm(jax.nn.gelu(x @ up[0] + up[1]) @ down[0] + down[1], residual=x)
     return x
 
 
-def _packed(parts: _Parts, layers: Any, x: jax.Array, offsets: jax.Array) -> jax.Array:
-    return _encode(layers, x, lambda *qkv: ragged.attention(*(Ragged(part, offsets) for part in qkv)).values, parts)
+def _packed(norm: Any, layers: Any, x: jax.Array, offsets: jax.Array) -> jax.Array:
+    return _encode(layers, x, lambda *qkv: ragged.attention(*(Ragged(part, offsets) for part in qkv)).values, norm)
 
 
 def _padded(layers: Any, x: jax.Array, lengths: jax.Array) -> jax.Array:
@@ -70,7 +62,8 @@ def _contenders(width: int, with_gradient: bool) -> Iterator[Contender]:
 
     shapes = (width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)
     layers = [[(draw(*x, size=x[0] ** -0.5), draw(x[1], size=0.1)) for x in shapes] for _ in range(_LAYERS)]
-    cotangent, x = (Ragged.from_lengths(draw(lengths.sum(), width), lengths) for _ in range(2))
+    # On either side the rows are a multiple of 8, or XLA would pad a copy for each product.
+    cotangent, x = (Ragged.from_lengths(draw(-(-lengths.sum() // 8) * 8, width), lengths) for _ in range(2))
     expected = [*map(to_float64, _alone(cotangent[0], layers, x[0]))]
 
     def error(results: Any) -> float:
@@ -80,8 +73,8 @@ def _contenders(width: int, with_gradient: bool) -> Iterator[Contender]:
     longest = -(-int(lengths.max()) // 8) * 8
     packed = cotangent.values, layers, x.values, x.offsets
     for label, function, (upstream, *arguments) in [
-        ("apitensor", functools.partial(_packed, _OURS), packed),
-        ("apitensor, attention alone", functools.partial(_packed, _PLAIN), packed),
+        ("apitensor", functools.partial(_packed, nn.layer_norm), packed),
+        ("apitensor, attention alone", functools.partial(_packed, _plain_norm), packed),
         ("padded", _padded, (cotangent.to_padded(longest), layers, x.to_padded(longest), x.lengths)),
     ]:
         if with_gradient:
