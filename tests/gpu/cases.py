@@ -157,7 +157,9 @@ def _slices(dtype):
     def run(a, c, i):
         out, moved = slices.view(c)[slices.span(i, 300), 3:2003], slices.view(a)[i, slices.span(i, 2000)]
         c = slices.apply(lambda *x: jnp.maximum(x[0] * x[1], x[2]), out, moved, slices.view(a)[:300, :1], out=out)
-        return slices.fill(slices.view(c)[1:, 5:9], True), slices.copy(moved), slices.copy(slices.view(a)[:, ::-2])
+        stencil = (slices.view(a)[row : row + 509, row : row + 2047] for row in range(3))
+        d = slices.apply(lambda *x: jnp.maximum(x[0] * x[1], x[2]), *stencil, out=slices.view(c)[1:-1, 1:-1])
+        return d, slices.fill(slices.view(c)[1:, 5:9], True), slices.copy(moved), slices.copy(slices.view(a)[:, ::-2])
 
     arrays = [integers(511, 2049, below=2 if dtype == "bool" else 12, dtype=dtype)] * 2
     return Case("slices", f"slices-{dtype}", run, [*arrays, integers(below=40)], 0)

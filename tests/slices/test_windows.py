@@ -103,6 +103,16 @@ def test_long_rows_at_every_traced_alignment_and_at_hostile_starts(path, has_out
         assert_array_equal(run(arrays, starts_of([*sources, target])), expected(combine, arrays, sources, target))
 
 
+@pytest.mark.parametrize(("shape", "has_out"), [((2, 37, 1031), True), ((1, 69, 1060), False)])
+def test_a_stencil_whose_tiles_overhang_its_rows_and_columns(path, shape, has_out):
+    a, c = np.random.default_rng(0).integers(-99, 99, (2, *shape)).astype(np.float32)
+    above, below, inner = np.s_[:, :-2, :-3], np.s_[:, 2:, 3:], np.s_[:, 1:-1, 1:-2]
+    source, out = view(jnp.asarray(a)), view(jnp.asarray(c))[inner] if has_out else None
+    result = slices.apply(lambda *x: combine(*x[:2]) * x[2], source[above], source[below], source[inner], out=out)
+    c[inner] = combine(a[above], a[below]) * a[inner]
+    assert_array_equal(result, c if has_out else c[inner])
+
+
 def test_rank_eight_with_steps_and_broadcasting(path):
     x = np.arange(3**8, dtype=np.int32).reshape((3,) * 8)
     written, read = np.s_[::2, 1:, ::-2, :2, 1:, ::2, :2, :0:-1], np.s_[..., 1:, ::2, 2, :2, None, ::-2]

@@ -3,6 +3,7 @@
     each window: [..., columns] in a flat array, with any strides and traced starts
 
     a block owns a few hundred consecutive vectors of the destination, across the ends of rows
+        # or, for a stencil, a tile of a few rows, whose neighbours it then finds in the L1 cache
     load the same elements of each source; apply the function; store
 
 Full bandwidth needs aligned accesses of 16 bytes. So each row's vectors are laid on the destination's cache lines,
@@ -10,6 +11,7 @@ wherever the row starts, and a source with another alignment is shifted in regis
 that are not contiguous, go element by element.
 """
 
+import collections
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -35,6 +37,9 @@ from apitensor.pallas.slices.layout import Address, Layout, known_shift, lay_out
 _STEPS = {"reading": 2, "filling": 2, "by element": 8}  # vectors for each thread
 _ALIGNMENTS = (128, 32)  # the bytes of a cache line, and of a sector
 _FEWEST_IN_A_ROW = 8  # A row is aligned to one of those only if it spans so many, or it would waste threads.
+# The vectors across a stencil's tile, and for each thread. Tuned on an H200, on the benchmark's diffusion.
+_STENCIL_WIDTH, _STENCIL_STEPS = 32, 2
+_STENCIL_WINDOWS = 3  # So many of one array are most likely a few rows apart.
 
 
 def apply(*operands: jax.Array, plan: Plan, function: ScalarFunction, dtype: DType, members: int) -> jax.Array:
@@ -115,10 +120,22 @@ class _Tiling:
         self.steps = _STEPS["by element" if length == 1 else "reading" if moving else "filling"]
         self.steps = min(self.steps, ceil_div(self.rows * self.vectors_per_row, THREADS))
         self.blocks = ceil_div(self.rows * self.vectors_per_row, self.steps * THREADS)
+        self.height = _STENCIL_STEPS * THREADS // _STENCIL_WIDTH
+        is_large = min(self.rows // self.height, self.vectors_per_row // _STENCIL_WIDTH) >= _FEWEST_IN_A_ROW
+        windows = collections.Counter(x.array for x in set(moving)).values()
+        self.is_stencil = is_large and length > 1 and max(windows, default=0) >= _STENCIL_WINDOWS
+        if self.is_stencil:
+            self.steps = _STENCIL_STEPS
+            self.blocks = ceil_div(self.rows, self.height) * ceil_div(self.vectors_per_row, _STENCIL_WIDTH)
         self.ends_first = self.has_parts and not moving and self.period > length
 
     def locate(self, number: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The row of the vector with this number, and its index in that row."""
+        if self.is_stencil:
+            tile, within = div_rem(number, self.steps * THREADS)
+            band, across = div_rem(tile, ceil_div(self.vectors_per_row, _STENCIL_WIDTH))
+            row, place = div_rem(within, _STENCIL_WIDTH)
+            return band * self.height + row, across * _STENCIL_WIDTH + place
         if not self.ends_first:
             return div_rem(number, self.vectors_per_row)
         # Writing part of a sector makes the GPU read it first. In a fill, such reads among the writes stall the bus.
