@@ -66,7 +66,9 @@ def _top_k(x: jax.Array, *, k: int, axis: int, largest: bool, dtype: DType) -> t
 
 
 def top_k(x: ArrayLike, k: int, /, *, axis: int = -1, mode: Literal["largest", "smallest"] = "largest") -> TopKResult:
-    """The `k` largest or smallest elements along `axis`, best first, and their indices. Ties go to the lower index.
+    """The `k` largest or smallest elements along `axis`, best first, and their indices.
+
+    Ties go to the lower index, and NaN comes last.
 
     >>> [part.tolist() for part in top_k(xp.asarray([3, 7, 5, 7]), 3)]
     [[7, 7, 5], [1, 3, 2]]

@@ -36,7 +36,7 @@ KNOWN_CAUSES = {
     "XLA flushes subnormal numbers to zero on a CPU": r"TestEstimatedCDF::test_transition.*Mismatched elements: 1 / 8",
     "a singular matrix raises no error": r"test_rbfinterp::.*test_rank_error.*DID NOT RAISE",
     "the test expects what the standard does not ask for": (
-        r"test_initial_step.*'logspace'|TestXP_Mean::test_dtype.*DESIRED: array\(inf"
+        r"TestXP_Mean::test_dtype.*DESIRED: array\(inf"
         r"|TestVectorizedFilter::test_input_validation.*`cval` must|test_supported_float_types.*float16"
     ),
 }
