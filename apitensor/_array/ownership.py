@@ -227,13 +227,19 @@ def holding(bases: Iterable[Handle], action: Callable[..., Any], *arguments: Any
 
 def reading(formula: Formula, operands: Sequence[Any], options: dict[str, Any]) -> Any:
     """`execute` in eager code, with its buffer for each base among `operands`."""
-    values = list(operands)
+    values, guarded = list(operands), None
     for place, x in enumerate(operands):
         if isinstance(x, Handle):
             values[place] = value = x._value
             if value is None and x._state is not None:
-                return _holding_all(operands, lambda values: execute(formula, values, options), ())
-    return execute(formula, values, options)
+                if guarded is not None:
+                    return _holding_all(operands, lambda values: execute(formula, values, options), ())
+                guarded, state = place, x._state
+    if guarded is None:
+        return execute(formula, values, options)
+    with state.lock:
+        values[guarded] = state.value
+        return execute(formula, values, options)
 
 
 def _holding_all(operands: Sequence[Any], run: Callable[..., Any], arguments: Sequence[Any]) -> Any:

@@ -58,14 +58,14 @@ def _cost(*shapes: tuple[int, ...]) -> int:
     return _COST_OF_AN_ELEMENT * math.prod(map(max, itertools.zip_longest(*map(reversed, shapes), fillvalue=1)))
 
 
-def is_unsharded(view: View) -> bool:
-    sharding = getattr(peek_buffer(view.base), "sharding", None)
+def is_unsharded(x: Any) -> bool:
+    sharding = getattr(peek_buffer(x), "sharding", None)
     return sharding is None or sharding.num_devices == 1
 
 
 def flat_address(view: View) -> tuple[int, list[int]] | None:
     """The offset and strides of a view in its flattened base, if a program can gather by them."""
-    return address(layers_of(view)) if not view.part and view.base.size < 2**31 and is_unsharded(view) else None
+    return address(layers_of(view)) if not view.part and view.base.size < 2**31 and is_unsharded(view.base) else None
 
 
 def addresses(operands: Sequence[Any]) -> Addresses | None:

@@ -16,6 +16,7 @@ from jax import lax
 from apitensor._array.array import Array, wrap_result, wrap_view
 from apitensor._array.dtypes import int32
 from apitensor._array.eager.addresses import addresses, elements_at, flat_address, gathered, is_rare_size, is_unsharded
+from apitensor._array.eager.plans import computed_if_recurring
 from apitensor._array.eager.size_buckets import bucket_of
 from apitensor._array.execution import Formula
 from apitensor._array.indexing import keys
@@ -55,6 +56,8 @@ def _computed_if_rare(formula: Formula, operands: Sequence[Any], **options: Any)
 
 def elementwise(formula: Formula, operands: Sequence[Any]) -> Array:
     """`formula` of arrays and views, which it takes element by element."""
+    if (result := computed_if_recurring(formula, operands)) is not None:
+        return wrap_result(result)
     computed = _computed_if_rare(formula, operands)
     return _used_part(*computed) if computed else wrap_result(compute(formula, operands, {}))
 
@@ -117,7 +120,7 @@ def summed(formula: Formula, operands: Sequence[Any], **options: Any) -> Array |
         return None
     factor = 2 if _result_shape(shapes) else 4  # A matrix is padded along both axes.
     buckets = tuple(tuple(bucket_of(side, _SHORTEST_SIDE, factor) for side in shape) for shape in shapes)
-    if max(map(math.prod, buckets)) > _MOST_SUMMED or not all(x.size and is_unsharded(x) for x in views):
+    if max(map(math.prod, buckets)) > _MOST_SUMMED or not all(x.size and is_unsharded(x.base) for x in views):
         return None
     (for_one_size, for_a_bucket), options["buckets"] = _summing(formula), buckets
     if not is_rare_size(formula, operands) or None in (places := list(map(flat_address, views))):

@@ -8,6 +8,7 @@ from jax import lax
 
 from apitensor._array.arguments.intake import storable
 from apitensor._array.eager.addresses import update_if_rare
+from apitensor._array.eager.plans import store_if_recurring
 from apitensor._array.expressions import as_slice_operation
 from apitensor._array.indexing import keys, read_write
 from apitensor._array.indexing.access import compute_on_views, read_now, store, taken
@@ -116,6 +117,8 @@ def assign(x: Handle, key: Any, value: Any) -> None:
         store(_setitem, target, (value, *points), {"picking": picking}, any_sharding=True)
     elif isinstance(value, Handle) and value._view is not None and are_same(value._view, target):
         check_writable(target)  # Python ends `x[key] += y` this way, when the work is done.
+    elif store_if_recurring(_setitem, target, value):
+        return
     elif operation := as_slice_operation(value, target):
         namespace.store_through_slices("__setitem__", *operation, target)
     elif not (target.shape and update_if_rare(_assign, target, (value,))):

@@ -1,6 +1,6 @@
 """Views as the operands of a compiled program: what is static about them, and the arrays and starts that are not.
 
-In eager code every start is an operand, so a loop over positions compiles once.
+In eager code every start is an operand, so a loop over positions compiles once. `eager.plans` has the exception.
 """
 
 import functools
@@ -22,7 +22,7 @@ _CACHED_LAYOUTS = 2048
 
 # For each argument, the number of its array; or `_AS_FIRST`; or for a view, that number, its part and its layers. A
 # layer is its frame, and in a transformation also its open starts: each an int, or a 1-tuple that numbers an operand.
-# These are plain tuples because eager calls make them anew each time.
+# In a plan it is the `Layer` itself. The rest are plain tuples because eager calls make them anew each time.
 Layout: TypeAlias = tuple[Any, ...]
 _AS_FIRST = "as first"  # XLA updates a window in place only if it sees that it read the same one.
 
@@ -91,6 +91,8 @@ def _unpack(layout: Layout, operands: Sequence[jax.Array]) -> list[View]:
         return iter(digits.read(operands[-1]))
 
     def layer(entry: Any) -> Layer:
+        if type(entry) is Layer:
+            return entry
         frame, encoded = (entry, None) if type(entry) is Frame else entry
         starts: list[Any] = [-cut.reach if cut.step < 0 else 0 for cut in frame.cuts]
         for place, axis in enumerate(frame.open_axes):
