@@ -12,7 +12,7 @@ from apitensor._array import ownership
 from apitensor._array.eager.addresses import is_unsharded
 from apitensor._array.execution import Formula
 from apitensor._array.indexing.access import check_alive
-from apitensor._array.indexing.layouts import Layout, on_operands
+from apitensor._array.indexing.layouts import Layout, on_operands, pack_eagerly
 from apitensor._array.indexing.views import View, number
 from apitensor._array.ownership import Handle, check_writable, is_eager
 
@@ -33,7 +33,7 @@ class _Plan:
     calls = 0
     program: Formula | None = None
 
-    def count(self, formula: Formula, layout: Layout, writes: bool) -> None:
+    def count(self, formula: Formula, layout: Layout, arguments: Sequence[Any], writes: bool) -> None:
         self.calls += 1
         if self.calls != CALLS_TO_PLAN:
             return
@@ -44,6 +44,9 @@ class _Plan:
                 planned.append(layout)
             if layout in planned:
                 self.program = on_operands(formula, layout, writes, writes)
+        else:  # With no starts to build in, the usual program serves.
+            usual, _ = pack_eagerly(arguments)
+            self.program = on_operands(formula, usual, writes, writes) if usual else formula
 
 
 @functools.lru_cache(maxsize=_MOST_PLANS)
@@ -73,7 +76,7 @@ def _planned(formula: Formula, arguments: Sequence[Any], writes: bool) -> tuple[
         return None
     plan = _plan(formula, layout := tuple(places))
     if plan.program is None:
-        plan.count(formula, layout, writes)
+        plan.count(formula, layout, arguments, writes)
         return None
     return (plan.program, operands) if all(map(is_unsharded, operands)) else None
 

@@ -54,7 +54,7 @@ def check_alive(operands: Sequence[Any]) -> None:
 def _compute_eagerly(formula: Formula, operands: Sequence[Any], options: dict[str, Any], takes_views: bool) -> Any:
     layout, packed = pack_eagerly(operands)
     if layout or takes_views:
-        formula = on_operands(formula, layout, takes_views)
+        formula = on_operands(formula, layout, takes_views, False)
     try:
         return ownership.reading(formula, packed, options)
     except (RuntimeError, ValueError):

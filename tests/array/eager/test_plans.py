@@ -78,6 +78,22 @@ def test_a_loop_over_rows_that_is_run_often_compiles_a_few_programs():
     assert [row.tolist() for row in rows] == (-np.arange(120).reshape(40, 1, 3)).tolist()
 
 
+def test_a_call_with_no_starts_keeps_its_program():
+    a = np.arange(70 * 70, dtype=np.int32).reshape(70, 70)
+    x, y = xp.asarray(a, copy=True), xp.zeros((70, 70), dtype=xp.int32)
+
+    def step():
+        y[:] = x.T - x
+        return y * y, y - x, x.T + x.T
+
+    step()
+    with compilations() as names:
+        for _ in range(2 * OFTEN):
+            results = step()
+    assert names == []
+    np.testing.assert_array_equal(results, [(a.T - a) ** 2, a.T - 2 * a, 2 * a.T])
+
+
 def test_a_plan_keeps_no_array_alive():
     u, v = xp.ones((8, 8)), xp.ones((8, 8))
     for _ in range(2 * OFTEN):
