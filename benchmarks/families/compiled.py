@@ -30,6 +30,7 @@ from benchmarks.measuring.harness import (
 from benchmarks.measuring.timing import ON_GPU
 
 _STEPS, _SMALL_STEPS = (20, 200) if ON_GPU else (4, 200)
+_WARM_UP_STEPS = 300  # An eager call that keeps coming gets a program of its own, which is not to be timed compiling.
 _SMALL, _LU_SIDE, _GIBIBYTE = (256, 256), 512, (2**14, 2**14)
 _CHECKED = 16  # elements along each axis of a corner
 _ON_CPU = {2: (2304, 2304), 3: (176, 176, 176)}
@@ -110,6 +111,7 @@ def _eager_contenders() -> Iterator[Contender]:
     arrays = _inputs(diffusion, _SMALL)
     error = _error_in_corners(diffusion, arrays, _STEPS)
     run = functools.partial(_repeat, diffusion, _STEPS)
+    _repeat(diffusion, _WARM_UP_STEPS, *map(xp.asarray, arrays))
     yield _ours("apitensor", run, arrays, error)
     yield from _uncompiled(run, arrays, error)
 
