@@ -38,7 +38,7 @@ _STEPS = {"reading": 2, "filling": 2, "by element": 8}  # vectors for each threa
 _ALIGNMENTS = (128, 32)  # the bytes of a cache line, and of a sector
 _FEWEST_IN_A_ROW = 8  # A row is aligned to one of those only if it spans so many, or it would waste threads.
 # The vectors across a stencil's tile, and for each thread. Tuned on an H200, on the benchmark's diffusion.
-_STENCIL_WIDTH, _STENCIL_STEPS = 32, 2
+_STENCIL_WIDTH, _STENCIL_STEPS = 32, 1
 _STENCIL_WINDOWS = 3  # So many of one array are most likely a few rows apart.
 
 
