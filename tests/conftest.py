@@ -1,6 +1,7 @@
 import collections
 import contextlib
 import gc
+import os
 from pathlib import Path
 
 import jax
@@ -10,6 +11,7 @@ import apitensor as xp
 from apitensor._compat import HAS_KERNELS
 
 jax.config.update("jax_num_cpu_devices", 8)  # before anything asks for a device
+os.environ["SCIPY_ARRAY_API"] = "1"  # SciPy reads it once, when the first test file imports it.
 
 from tests.gpu.families import paths_of  # noqa: E402
 from tests.support import KERNEL_PATH, ON_GPU, portable_form  # noqa: E402

@@ -1,10 +1,5 @@
-import os
-
 import jax
 import pytest
-
-# SciPy reads this once, when it is first imported.
-os.environ["SCIPY_ARRAY_API"] = "1"
 
 
 @pytest.fixture(autouse=True)

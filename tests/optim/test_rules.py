@@ -82,6 +82,7 @@ def test_arguments_and_defaults_are_those_of_optax(rule):
     theirs = [(*x[:2], False) if x[0] == "eps_in_sqrt" else x for x in defaults(getattr(optax, rule))]
     added = {"clip_norm": None, "skip_nonfinite": False, "maximize": False, "norm_axes": None}
     added |= {"moment_bits": 32} if rule != "adagrad" else {}
+    added |= {"rounding": "residual", "seed": 0}
     assert defaults(getattr(optim, rule)) == theirs + [(x, inspect.Parameter.KEYWORD_ONLY, added[x]) for x in added]
 
 

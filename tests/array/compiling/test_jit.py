@@ -210,8 +210,8 @@ def test_it_works_where_nothing_is_staged():
 
 
 def test_memory_that_was_lent_is_left_alone():
-    host = np.asarray(jnp.zeros(LARGE))
-    x = xp.asarray(host, copy=False)
+    host = np.asarray(jnp.zeros(LARGE, device=jax.devices("cpu")[0]))
+    x = xp.asarray(host, device=jax.devices("cpu")[0], copy=False)
     bump(x)
     assert (host[0], x[0].item()) == (0, 1)
 
