@@ -1,4 +1,9 @@
-"""(docstring, function body) pairs from Python source files."""
+"""(docstring, function body) pairs from Python source files.
+
+A query is the first paragraph of a docstring, cut at 24 words. A body is cut at 128, and loses its docstrings, its
+comments and its ``def`` line. Tests, installed packages, repeats and pairs with a side of under 3 words are left out. A
+top-level module is held out if the CRC-32 of its name is a multiple of 5.
+"""
 
 import ast
 import os

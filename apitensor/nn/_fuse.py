@@ -22,6 +22,10 @@ def fuse(fn: Callable[..., Any]) -> Callable[..., Any]:
     computed in float32 and rounded once. ``fn`` may give a tuple; if it gives one array, windows and ``out=`` work as
     in `slices.apply`.
 
+    ``fn`` may capture scalars. Functions that compute the same share one program, so it may be made anew for each call,
+    and in eager code a new value of a number that it captures compiles nothing. One inside a jitted helper or a custom
+    derivative does.
+
     >>> import apitensor as xp
     >>> snake = fuse(lambda x, a: x + xp.sin(a * x) ** 2 / a)
     >>> snake(xp.zeros(2), 0.5).tolist()

@@ -1,4 +1,8 @@
-"""The error of each activation and its slope. ``python -m tests.nn.accuracy`` prints the manual's table."""
+"""The error of each activation and its slope. ``python -m tests.nn.accuracy`` prints the manual's table.
+
+The slopes of both GELUs, `silu` and `mish` cross zero. Within 0.02 of the crossing, an absolute error of up to 1e-6
+counts as none.
+"""
 
 import functools
 
