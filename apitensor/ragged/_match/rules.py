@@ -64,33 +64,36 @@ def _unrounded(result: Shape) -> Shape:
 
 
 def _finish(
-    scores: jax.Array, *rest: jax.Array, activation: ScalarFunction | None, result: Shape, shape: PairShape
+    scores: jax.Array, offsets: Any, captured: Any, activation: ScalarFunction | None, result: Shape, shape: PairShape
 ) -> jax.Array:
-    return (scores if activation is None else activate(activation, scores, rest[:2], shape, rest[2:])).astype(
-        result.dtype
-    )
+    activated = scores if activation is None else activate(activation, scores, offsets, shape, captured)
+    return activated.astype(result.dtype)
 
 
 def _match_xla(
     x: jax.Array,
     w: jax.Array,
     y: jax.Array,
-    *rest: jax.Array,
+    x_offsets: jax.Array,
+    y_offsets: jax.Array,
+    *captured: jax.Array,
     activation: ScalarFunction | None,
     result: Shape,
     shape: PairShape,
     precision: Any,
 ) -> jax.Array:
-    projection = project(x, w, precision)
-    scores = xla.matrices(projection, y, *rest[:2], result=_unrounded(result), shape=shape, precision=precision)
-    return _finish(scores, *rest, activation=activation, result=result, shape=shape)
+    projection, offsets = project(x, w, precision), (x_offsets, y_offsets)
+    scores = xla.matrices(projection, y, *offsets, result=_unrounded(result), shape=shape, precision=precision)
+    return _finish(scores, offsets, captured, activation, result, shape)
 
 
 def _match_kernel(
     x: jax.Array,
     w: jax.Array,
     y: jax.Array,
-    *rest: jax.Array,
+    x_offsets: jax.Array,
+    y_offsets: jax.Array,
+    *captured: jax.Array,
     activation: ScalarFunction | None,
     result: Shape,
     **params: Any,
@@ -98,13 +101,14 @@ def _match_kernel(
     from apitensor.pallas.gpu.ptx import elementwise
     from apitensor.pallas.ragged.match import forward as kernel
 
+    offsets = x_offsets, y_offsets
     if activation is not None and elementwise.why_not_in_kernel(activation):
-        scores = _match_kernel(x, w, y, *rest[:2], activation=None, result=_unrounded(result), **params)
-        return _finish(scores, *rest, activation=activation, result=result, shape=params["shape"])
-    if kernel.projects_well(x, w, params["shape"], len(rest[0]) - 1, params["precision"]):
-        return kernel.project_and_match(x, w, y, *rest, activation=activation, result=result, **params)
+        scores = _match_kernel(x, w, y, *offsets, activation=None, result=_unrounded(result), **params)
+        return _finish(scores, offsets, captured, activation, result, params["shape"])
+    if kernel.projects_well(x, w, params["shape"], len(x_offsets) - 1, params["precision"]):
+        return kernel.project_and_match(x, w, y, *offsets, *captured, activation=activation, result=result, **params)
     projection = project(x, w, params["precision"])
-    return kernel.match_projected(projection, y, *rest, activation=activation, result=result, **params)
+    return kernel.match_projected(projection, y, *offsets, *captured, activation=activation, result=result, **params)
 
 
 def _match_jvp(
@@ -125,8 +129,11 @@ def _match_jvp(
     )
     if activation is None:
         return scores, tangent
-    finish = functools.partial(_finish, activation=activation, result=result, shape=params["shape"])
-    return jvp_through(finish, (scores, *operands[3:]), (tangent, *tangents[3:]))
+
+    def finish(scores: jax.Array, *captured: jax.Array) -> jax.Array:
+        return _finish(scores, offsets, captured, activation, result, params["shape"])
+
+    return jvp_through(finish, (scores, *operands[5:]), (tangent, *tangents[5:]))
 
 
 # (x, w, y, x's offsets, y's offsets, *what the activation captured)

@@ -82,14 +82,14 @@ def _products_jvp(operands: Sequence[jax.Array], tangents: Sequence[Any], **para
     results, winners = _search(pool_products, operands, offsets, **params)
     options = {"shape": params["shape"], "precision": params["precision"], "all_against_all": False}
 
-    def largest(projection: jax.Array, y: jax.Array, *rest: jax.Array) -> jax.Array:
+    def largest(projection: jax.Array, y: jax.Array, _x_offsets: Any, _y_offsets: Any, *captured: Any) -> jax.Array:
         scores = won_products(projection, y, winners, offsets, **options)
         if activation is None:
             return scores
         # As in `map_rows`: where there is no winner, a real score stands in, so that no slope is 0 × inf.
         stand_in = lax.stop_gradient(jnp.where(winners >= 0, scores, -jnp.inf)).max(initial=-jnp.inf)
         scores = jnp.where(winners >= 0, scores, jnp.where(jnp.isfinite(stand_in), stand_in, 1))
-        return jnp.where(winners >= 0, evaluate(activation, *rest[2:], scores), 0).astype(scores.dtype)
+        return jnp.where(winners >= 0, evaluate(activation, *captured, scores), 0).astype(scores.dtype)
 
     return _with_tangent(results, largest, operands, tangents, params["ks"])
 
