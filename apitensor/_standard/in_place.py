@@ -128,7 +128,8 @@ def _updating(elementwise: Formula) -> Formula:
 def _suits_slices(target: View) -> bool:
     """A whole array gains nothing from the kernel, which also lacks some dtypes and would gather a sharded axis."""
     has_kernel = target.dtype in NARROW | WIDE and rank_of(target.base.dtype) != COMPLEX
-    is_sharded = bool(jax.typeof(target.base).sharding.mesh.auto_axes)
+    mesh = jax.typeof(target.base).sharding.mesh
+    is_sharded = any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
     return target.size < target.base.size and has_kernel and not is_sharded
 
 

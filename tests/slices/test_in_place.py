@@ -9,6 +9,7 @@ from jax import lax
 import apitensor as xp
 from apitensor import slices
 from apitensor._array.ownership import peek_buffer
+from apitensor._compat import CPU_FUSES_ACROSS_BARRIERS
 from apitensor.slices import span, view
 from tests.support import KERNEL_PATH, ON_GPU, kernels_in, lower_for_cuda
 
@@ -99,7 +100,9 @@ def test_sweeps_of_a_stencil_never_copy_their_windows():
 
     with xp.implementation("pallas" if ON_GPU else "xla"):
         needed = temporary_bytes(lambda grids: lax.fori_loop(0, 5, there_and_back, grids), (SQUARE, SQUARE))
-    assert needed < 4 * SIDE * SIDE / 50
+    # The oldest JAX could overwrite a write's sources, so there each of the two sweeps stores its result first.
+    stored_results = 2 * (CPU_FUSES_ACROSS_BARRIERS and not ON_GPU)
+    assert needed < 4 * SIDE * SIDE * (stored_results + 1 / 50)
 
 
 @pytest.mark.kernels
