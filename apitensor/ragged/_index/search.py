@@ -136,9 +136,12 @@ def _keys(queries: Ragged, documents: Any, mask: Any, candidates: jax.Array | No
 
 def _search(*leaves: jax.Array, tree: Any, row_format: RowFormat, k: int) -> jax.Array:
     (queries, pieces, candidates), (width, bits, _) = tree.unflatten(leaves), row_format
-    kind, metadata = (Ragged, None) if bits is None else (Quantized, (bits, width))
+
+    def documents(arrays: Any) -> Ragged | Quantized:
+        return Ragged.tree_unflatten(None, arrays) if bits is None else Quantized.tree_unflatten((bits, width), arrays)
+
     each = [
-        _keys(Ragged.tree_unflatten(None, queries), kind.tree_unflatten(metadata, arrays), mask, own)
+        _keys(Ragged.tree_unflatten(None, queries), documents(arrays), mask, own)
         for (arrays, mask), own in zip(pieces, [None] * len(pieces) if candidates is None else candidates, strict=True)
     ]
     keys, places = largest_keys(jnp.concatenate(each, axis=1), k=k)
