@@ -3,11 +3,8 @@
 import math
 from collections.abc import Sequence
 
+from apitensor._arithmetic import strides_of
 from apitensor._array.indexing.views import COMPLEX_PARTS, Cut, Layer, View, frame
-
-
-def _row_major(shape: Sequence[int]) -> list[int]:
-    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
 def _restrided(shape: Sequence[int], strides: Sequence[int], new_shape: Sequence[int]) -> list[int] | None:
@@ -32,7 +29,7 @@ def _restrided(shape: Sequence[int], strides: Sequence[int], new_shape: Sequence
 def address(layers: Sequence[Layer]) -> tuple[int, list[int]] | None:
     """The offset and the strides that NumPy would give the view, in elements. Traced starts count as 0."""
     shape = layers[0].frame.source
-    offset, strides = 0, _row_major(shape)
+    offset, strides = 0, strides_of(shape)
     for layer in layers:
         if (of_source := _restrided(shape, strides, layer.frame.source)) is None:
             return None
@@ -86,7 +83,7 @@ def _layer_on(source: tuple[int, ...], shape: tuple[int, ...], offset: int, stri
     """The layer with this address, if each of its axes stays within an axis of `source` that no other takes."""
     moving = sorted((axis for axis, size in enumerate(shape) if size > 1), key=lambda axis: abs(strides[axis]))
     cuts, starts = [], []
-    for side, unit in zip(source, _row_major(source), strict=True):
+    for side, unit in zip(source, strides_of(source), strict=True):
         start, offset = divmod(offset, unit)
         cut = Cut()
         if moving and abs(strides[moving[-1]]) >= unit:
