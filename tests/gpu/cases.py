@@ -146,7 +146,8 @@ def _segments(dtype, width, count):
         r = Ragged(values, bounds)
         taken = r.take(ids, capacity=100_000)
         floats = r.sum(), r.mean(), r.max(empty=0), r.min(empty=0), r.softmax().values, r.log_softmax().values
-        return *floats, taken.values, Ragged(flags, bounds).sum(), r.segment_ids, r.positions
+        edited = r.filter(flags[:, 0]).values, ragged.concat([r[:, 1:3], r], axis=1).values
+        return *floats, taken.values, *edited, Ragged(flags, bounds).sum(), r.segment_ids, r.positions
 
     arrays = eighths(20_000, width, dtype=dtype), integers(20_000, 1, below=2, dtype="bool"), offsets(count, 20_000)
     arrays += (integers(count // 2, below=count),)

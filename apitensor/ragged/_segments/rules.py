@@ -15,7 +15,7 @@ from apitensor._array.dtypes import BOOLEAN, NARROW, REAL, DType, rank_of
 from apitensor._descriptions.pairs import MOST_ENTRIES
 from apitensor._primitive.definition import Rules, Shape, define_primitive, jvp_through
 from apitensor._primitive.sharding import Axes
-from apitensor.ragged._offsets import grouped, map_rows, take_rows
+from apitensor.ragged._offsets import grouped, map_rows
 from apitensor.ragged._segments import formulas, xla
 from apitensor.ragged._segments.formulas import Kind, Slope, Softmax
 
@@ -80,7 +80,7 @@ def _reduce(
 def _reduce_jvp(operands: Any, tangents: Any, *, kind: Kind, dtype: DType, with_winners: bool) -> Any:
     bind = functools.partial(reduce, kind=kind, dtype=dtype, with_winners=kind in ("max", "min"))
     results, offsets = bind(*operands), operands[1]
-    (tangent,) = bind(tangents[0], offsets) if len(results) == 1 else [_pick(tangents[0], offsets, results[1])]
+    (tangent,) = bind(tangents[0], offsets) if len(results) == 1 else [pick(tangents[0], offsets, results[1])]
     return results[: 1 + with_winners], [tangent, None][: 1 + with_winners]
 
 
@@ -102,13 +102,13 @@ def _pick_transpose(cotangent: jax.Array, operands: Sequence[Any]) -> list[Any]:
     return _only_first(broadcast(cotangent, *operands[1:], kind="max", capacity=len(operands[0])), operands)
 
 
-# The tangent of an extreme.
-_pick: Callable[..., Any] = _define(
+# (values, offsets, a row of each sequence for each column): those elements, as for the tangent of an extreme.
+pick: Callable[..., Any] = _define(
     "pick",
     _pick_xla,
     lambda values, offsets, winners: Shape(winners.shape, values.dtype),
     kernel=None,
-    jvp=_linear(lambda: _pick),
+    jvp=_linear(lambda: pick),
     transpose=_pick_transpose,
 )
 
@@ -123,7 +123,7 @@ def _broadcast(path: Any, given: jax.Array, offsets: jax.Array, *winners: jax.Ar
 
 def _broadcast_transpose(cotangent: jax.Array, operands: Sequence[Any], *, kind: Kind, capacity: int) -> list[Any]:
     if kind == "max":
-        return _only_first(_pick(cotangent, *operands[1:]), operands)
+        return _only_first(pick(cotangent, *operands[1:]), operands)
     return [*reduce(cotangent, operands[1], kind=kind, dtype=cotangent.dtype, with_winners=False), None]
 
 
@@ -199,22 +199,58 @@ def _move_transpose(cotangent: jax.Array, operands: Sequence[Any], *, back: bool
 move: Callable[..., Any] = _define("move", _move, _rows_like, jvp=_linear(lambda: move), transpose=_move_transpose)
 
 
-def _rearrange(_: Any, values: jax.Array, sources: jax.Array, destinations: jax.Array) -> jax.Array:
-    sources = lax.optimization_barrier(sources)  # or XLA would work them out anew for each column
-    return take_rows(values, sources, sources >= 0)
+def move_fronts(values: jax.Array, firsts: jax.Array, offsets: jax.Array, capacity: int) -> jax.Array:
+    """Sequence j gets the first rows from ``firsts[j]`` on, which do not reach past ``firsts[j + 1]``.
+
+    The rows before the first move to an empty sequence, since the move back needs offsets that start at 0.
+    """
+    sources, targets = (jnp.where(offsets[0] == 0, jnp.pad(x, (1, 0)), -1) for x in (firsts, offsets))
+    return move(values, sources, targets, back=False, capacity=capacity)
 
 
-def _rearrange_transpose(cotangent: jax.Array, operands: Sequence[Any]) -> list[Any]:
-    return _only_first(rearrange(cotangent, operands[2], operands[1]), operands)
+def _filter(path: Any, values: jax.Array, kept_before: jax.Array, *, back: bool) -> jax.Array:
+    if path is not xla:
+        from apitensor.pallas.ragged.segments import filter as path
+    return path.filter_rows(values, kept_before, back)
 
 
-# (values, the source of each row of the result, the destination of each of their own rows): -1 stands for none, and
-# gives zeros. No row is taken twice, so the transpose is a gather too, where JAX's own would be a slower scatter.
-rearrange: Callable[..., Any] = _define(
-    "rearrange",
-    _rearrange,
-    lambda values, sources, destinations: _rows_like(values, capacity=len(sources)),
-    kernel=None,
-    jvp=_linear(lambda: rearrange),
-    transpose=_rearrange_transpose,
+def _filter_transpose(cotangent: jax.Array, operands: Sequence[Any], *, back: bool) -> list[Any]:
+    return [filter_rows(cotangent, operands[1], back=not back), None]
+
+
+# (values, the number of rows that are kept before each row and in all): the rows that are kept, and then zeros.
+filter_rows: Callable[..., Any] = _define(
+    "filter", _filter, _like_first, jvp=_linear(lambda: filter_rows), transpose=_filter_transpose
 )
+
+
+def _parts(operands: Sequence[Any]) -> list[tuple[Any, Any]]:
+    return list(zip(operands[:-1:2], operands[1::2], strict=True))
+
+
+def _join(path: Any, *operands: jax.Array, capacity: int) -> jax.Array:
+    if path is not xla:
+        from apitensor.pallas.ragged.segments import join as path
+    return path.join(_parts(operands), operands[-1], capacity)
+
+
+def _join_jvp(operands: Sequence[Any], tangents: Sequence[Any], *, capacity: int) -> Any:
+    changes = list(operands)
+    for place in range(0, len(operands) - 1, 2):
+        changes[place] = jnp.zeros_like(operands[place]) if tangents[place] is None else tangents[place]
+    return join(*operands, capacity=capacity), join(*changes, capacity=capacity)
+
+
+def _join_transpose(cotangent: jax.Array, operands: Sequence[Any], *, capacity: int) -> list[Any]:
+    cotangents, firsts = [], operands[-1]
+    for values, own in _parts(operands):
+        targets = jnp.where(operands[-1][0] == 0, own, -1)
+        is_linear = isinstance(values, Shape)
+        cotangents += [move_fronts(cotangent, firsts, targets, len(values)) if is_linear else None, None]
+        firsts += jnp.diff(own, append=own[-1:])
+    return [*cotangents, None]
+
+
+# (the values and the offsets of each part in turn, the sum of those offsets or else -1): sequence j gets the rows of
+# sequence j of every part.
+join: Callable[..., Any] = _define("join", _join, _rows_like, jvp=_join_jvp, transpose=_join_transpose)

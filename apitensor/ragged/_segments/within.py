@@ -26,7 +26,6 @@ from apitensor.ragged._offsets import (
     check_count,
     check_rows_alike,
     dtype_of_rows,
-    locate,
     missing_unless,
     offsets_hold,
     per_row,
@@ -36,23 +35,10 @@ from apitensor.ragged._offsets import (
 from apitensor.ragged._resize import resized
 from apitensor.ragged._segments import rules
 from apitensor.ragged._segments.arithmetic import check_same_offsets
-from apitensor.ragged._segments.editing import moved
 from apitensor.ragged._segments.rows import Rows, as_matrix, in_rows_like
 from apitensor.ragged._size_buckets import SizeBuckets
 
-_NOWHERE = -1
 _PAST_ANY_END = np.iinfo(int32).max
-
-
-def _rearranged(values: jax.Array, sources: jax.Array, destinations: jax.Array) -> jax.Array:
-    """`rules.rearrange`, for rows of any shape."""
-    return in_rows_like(rules.rearrange(as_matrix(values), sources, destinations), values)
-
-
-def _inverse(places: jax.Array, size: int) -> jax.Array:
-    """For each of ``size`` places, which of the distinct ``places`` names it."""
-    nothing = jnp.full(size, _NOWHERE, int32)
-    return nothing.at[places].set(lax.iota(int32, len(places)), mode="drop", wrap_negative_indices=False)
 
 
 def _as_place(argument: str, value: Any) -> Any:
@@ -85,8 +71,8 @@ def _pick(values: jax.Array, offsets: jax.Array, place: jax.Array) -> jax.Array:
     exists = (place >= 0) & (place < lengths)
     report_offsets("Ragged", "the offsets", offsets, len(values))
     report_unless(exists, "Ragged: a place is out of range for its sequence")
-    sources = jnp.where(exists & valid, offsets[:-1] + place, _NOWHERE)
-    picked = _rearranged(values, sources, _inverse(sources, len(values)))
+    matrix, sources = as_matrix(values), jnp.where(exists & valid, offsets[:-1] + place, _PAST_ANY_END)
+    picked = in_rows_like(rules.pick(matrix, offsets, jnp.tile(sources[:, None], matrix.shape[1])), values)
     return missing_unless(per_row(exists & valid, picked), picked)
 
 
@@ -113,12 +99,11 @@ def sliced(rows: Rows, span: slice) -> tuple[jax.Array, Integers]:
 
 
 def _slice(values: jax.Array, offsets: jax.Array, start: jax.Array, stop: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Each slice is the front of what lies before the next one. The rows before the first move to an empty sequence."""
     report_offsets("Ragged", "the offsets", offsets, len(values))
-    (firsts, lengths), zero = _spans(jnp, offsets, start, stop), jnp.zeros(1, int32)
-    both = jnp.concatenate([zero, firsts, offsets[-1:]]), jnp.concatenate([zero, running_total(lengths)])
-    sources, targets = (jnp.where(offsets_hold(offsets, len(values)), x, -1) for x in both)
-    return moved(values, sources, targets, capacity=len(values)), targets[1:]
+    firsts, lengths = _spans(jnp, offsets, start, stop)
+    targets = jnp.where(offsets_hold(offsets, len(values)), running_total(lengths), -1)
+    result = rules.move_fronts(as_matrix(values), jnp.append(firsts, offsets[-1]), targets, len(values))
+    return in_rows_like(result, values), targets
 
 
 def filtered(rows: Rows, keep: Any) -> tuple[jax.Array, Integers]:
@@ -147,10 +132,9 @@ def _filter(values: jax.Array, keep: jax.Array, offsets: jax.Array, keep_offsets
     report_unless(are_equal, "filter: the offsets of keep differ, or end past its capacity")
     valid = are_equal & offsets_hold(offsets, len(values))
     keep = resized(keep, len(values)) & (lax.iota(int32, len(values)) < offsets[-1])
-    kept_before = running_total(keep)
-    destinations = jnp.where(keep, kept_before[:-1], _NOWHERE)
-    result = _rearranged(values, _inverse(destinations, len(values)), destinations)
-    return missing_unless(valid, result), jnp.where(valid, kept_before.at[offsets].get(mode="clip"), -1)
+    kept_before = jnp.where(valid, running_total(keep), -1)
+    result = rules.filter_rows(as_matrix(values), kept_before, back=False)
+    return in_rows_like(result, values), kept_before.at[offsets].get(mode="clip")
 
 
 def join(parts: Sequence[Rows], capacity: int | None) -> tuple[jax.Array, Integers]:
@@ -176,22 +160,14 @@ def join(parts: Sequence[Rows], capacity: int | None) -> tuple[jax.Array, Intege
 
 
 def _join(*operands: jax.Array, capacity: int, dtype: DType) -> tuple[jax.Array, jax.Array]:
-    """The values of all parts, and then their offsets. XLA makes one pass of all the gathers."""
+    """The values of all parts, and then their offsets."""
     parts = list(zip(operands[: len(operands) // 2], operands[len(operands) // 2 :], strict=True))
     offsets = jnp.stack([own for _, own in parts]).sum(0, dtype=int32)
     valid = offsets[-1] <= capacity
     report_unless(valid, f"concat: the lengths add up to more than the capacity of {capacity} rows")
-    row, result = lax.iota(int32, capacity), jnp.zeros((capacity, *operands[0].shape[1:]), dtype)
-    sequence, starts = lax.optimization_barrier(locate(offsets, row)[0]), offsets
     for index, (values, own) in enumerate(parts):
         report_offsets("concat", f"the offsets of parts[{index}]", own, len(values))
         valid &= offsets_hold(own, len(values))
-        ends, own_row = starts + jnp.diff(own, append=own[-1:]), lax.iota(int32, len(values))
-        is_own, distances = (row >= starts[sequence]) & (row < ends[sequence]), starts - own
-        sources = lax.optimization_barrier(jnp.where(is_own, row - distances[sequence], _NOWHERE))
-        destinations = jnp.where(own_row < own[-1], own_row + distances[locate(own, own_row)[0]], _NOWHERE)
-        if len(values):
-            gathered = _rearranged(values, sources, destinations).astype(dtype)
-            result = jnp.where(per_row(sources != _NOWHERE, result), gathered, result)
-        starts = ends
-    return missing_unless(valid, result), jnp.where(valid, offsets, -1)
+    offsets, parts = jnp.where(valid, offsets, -1), [part for part in parts if len(part[0])] or parts
+    matrices = (x for values, own in parts for x in (as_matrix(values).astype(dtype), own))
+    return in_rows_like(rules.join(*matrices, offsets, capacity=capacity), operands[0]), offsets

@@ -137,3 +137,23 @@ def move_back(values: jax.Array, source_offsets: jax.Array, offsets: jax.Array, 
     operands = values.astype(working_dtype(values.dtype)), jnp.where(has_one, origin, capacity)
     sums = lax.platform_dependent(*operands, cpu=in_turn, default=in_a_tree)
     return missing_unless(offsets_hold(offsets, capacity), sums.astype(values.dtype))
+
+
+def filter_rows(values: jax.Array, kept_before: jax.Array, back: bool) -> jax.Array:
+    sources = jnp.where(jnp.diff(kept_before) > 0, kept_before[:-1], -1)
+    if not back:  # A scatter of the rows themselves would be slower.
+        sources = jnp.full_like(sources, -1).at[sources].set(lax.iota(jnp.int32, len(values)), **_DROPPING)
+    sources = lax.optimization_barrier(sources)  # or XLA would work them out anew for each column
+    return missing_unless(kept_before[0] == 0, take_rows(values, sources, sources >= 0))
+
+
+def join(parts: Sequence[tuple[jax.Array, jax.Array]], offsets: jax.Array, capacity: int) -> jax.Array:
+    """XLA makes one pass of all the gathers."""
+    sequence, row, firsts = _segment_ids(offsets, capacity), lax.iota(jnp.int32, capacity), offsets
+    result = jnp.zeros((capacity, parts[0][0].shape[1]), parts[0][0].dtype)
+    for values, own in parts:
+        ends = firsts + jnp.diff(own, append=own[-1:])
+        is_own = (row >= firsts[sequence]) & (row < ends[sequence])
+        sources = lax.optimization_barrier(jnp.where(is_own, row + (own - firsts)[sequence], -1))
+        result, firsts = take_rows(values, sources, sources >= 0, result), ends
+    return missing_unless(offsets[0] == 0, result)

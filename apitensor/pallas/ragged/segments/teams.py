@@ -84,6 +84,11 @@ class Prepass(NamedTuple):
     owners: Any  # for each chunk, the long sequence that it lies in, or -1
 
 
+def vector_length(rows: Any) -> int:
+    """The longest vector that divides a row of this matrix."""
+    return min(_LONGEST_VECTOR, VECTOR_BYTES // rows.dtype.itemsize, rows.shape[1] & -rows.shape[1])
+
+
 def split_at_multiples(
     start: jax.Array, end: jax.Array, size: int, longest: int = 0
 ) -> tuple[Span, tuple[jax.Array, jax.Array]]:
@@ -113,8 +118,7 @@ class Teams:
     @classmethod
     def plan(cls, rows: Any, sequences: int, tuning: Tuning, planned_for: tuple[int, int] | None = None) -> "Teams":
         """``rows`` has the shape of the rows, and the widest of the dtypes in which they are moved."""
-        capacity, width = rows.shape
-        length = min(_LONGEST_VECTOR, VECTOR_BYTES // rows.dtype.itemsize, width & -width)
+        (capacity, width), length = rows.shape, vector_length(rows)
         across = min(tuning.across, power_of_two_from(width // length))
         planned = planned_for or (capacity, sequences)
         depth = min(THREADS // across, power_of_two_from(planned[0] // (max(planned[1], 1) * tuning.usual)))
