@@ -5,7 +5,7 @@ run when it is traced, so they cost nothing on later calls.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -29,6 +29,19 @@ def name_of(formula: Formula) -> str:
     return formula.__name__.lstrip("_")
 
 
+def named(function: Any, name: str, doc: str | None = None) -> Formula:
+    """A function that a factory made, under its public name."""
+    function.__name__, function.__qualname__, function.__doc__ = name, name, doc
+    return function
+
+
+@functools.cache
+def specialised(template: Formula, subject: Formula | str, *others: Hashable) -> Formula:
+    """`template` with its first arguments bound, named after the first. It is kept, so that it compiles only once."""
+    name = subject if isinstance(subject, str) else subject.__name__
+    return named(functools.partial(template, subject, *others), name)
+
+
 def strong(value: jax.Array) -> jax.Array:
     """`value` without JAX's weak type, which would make it promote like a Python number."""
     return lax.convert_element_type(value, value.dtype) if getattr(value, "weak_type", False) else value
@@ -47,9 +60,10 @@ def compiled(formula: Formula, donate: bool = False, /, **options: Any) -> Formu
     def program(*operands: Any) -> Any:
         return jax.tree.map(strong, formula(*map(jnp.asarray, operands), **options))  # NumPy, if jit is off
 
-    program.__name__ = program.__qualname__ = name_of(formula)
     # An operand that the result does not depend on must still decide the device, and still give up its buffer.
-    return jax.jit(program, inline=True, donate_argnums=(0,) if donate else (), keep_unused=True)
+    return jax.jit(
+        named(program, name_of(formula)), inline=True, donate_argnums=(0,) if donate else (), keep_unused=True
+    )
 
 
 def is_traced(tree: Any) -> bool:

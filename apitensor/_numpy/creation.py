@@ -14,11 +14,12 @@ from apitensor._array.boundary import ArrayLike
 from apitensor._array.devices import Device
 from apitensor._array.dtypes import DTypeLike, dtype_or_default
 from apitensor._array.eager.dispatch import apply
+from apitensor._array.execution import named
 from apitensor._array.indexing.access import view_of
 from apitensor._array.indexing.strides import is_contiguous
 from apitensor._numpy.lists import listed_as_array
 from apitensor._numpy.manipulation import ravel, transpose
-from apitensor._numpy.wrapping import Data, named, variant
+from apitensor._numpy.wrapping import Data, variant
 from apitensor._standard import conversion, creation, linalg
 
 Order = Literal["C", "F", "A", "K"] | None

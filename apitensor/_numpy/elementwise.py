@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from apitensor._array.arguments.intake import as_operand, promoted_dtype
 from apitensor._array.dtypes import REAL, default_dtype, floating_dtype, promote_types
 from apitensor._array.eager.dispatch import apply, binary, unary
-from apitensor._array.execution import Formula, name_of
+from apitensor._array.execution import Formula, name_of, named
 from apitensor._numpy.lists import as_arrays
 from apitensor._numpy.ufuncs import Binary, Unary
-from apitensor._numpy.wrapping import by_element, named
+from apitensor._numpy.wrapping import by_element
 from apitensor._standard import elementwise as standard
 from apitensor._standard.data_types import astype
 from apitensor._standard.precision import rounded_once

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from apitensor._numpy.wrapping import Data, named, taking_lists
+from apitensor._array.execution import named
+from apitensor._numpy.wrapping import Data, taking_lists
 from apitensor._standard import fft as standard
 from apitensor._standard.fft import Norm
 

@@ -20,9 +20,10 @@ from apitensor._array.arguments.checks import (
 )
 from apitensor._array.arguments.intake import peek_array
 from apitensor._array.boundary import ArrayLike
+from apitensor._array.execution import named
 from apitensor._array.indexing.strides import is_contiguous
 from apitensor._numpy.lists import listed_as_array, on_host
-from apitensor._numpy.wrapping import Data, like, named, on_arrays
+from apitensor._numpy.wrapping import Data, like, on_arrays
 from apitensor._standard import linalg, manipulation
 from apitensor._standard.conversion import asarray
 from apitensor._standard.manipulation import as_view, expand_dims, flip, moveaxis

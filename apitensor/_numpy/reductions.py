@@ -8,8 +8,9 @@ import numpy as np
 from apitensor._array.arguments.checks import Axes
 from apitensor._array.arguments.intake import peek_array, storable
 from apitensor._array.dtypes import REAL, DTypeLike, rank_of
+from apitensor._array.execution import named
 from apitensor._numpy.lists import listed_as_array
-from apitensor._numpy.wrapping import Data, Out, as_computed, is_known, named, on_arrays, stored
+from apitensor._numpy.wrapping import Data, Out, as_computed, is_known, on_arrays, stored
 from apitensor._standard import elementwise, searching, statistics, utility
 from apitensor._standard.data_types import astype
 from apitensor._standard.manipulation import broadcast_to, reshape

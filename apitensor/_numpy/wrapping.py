@@ -15,6 +15,7 @@ from apitensor._array.array import Array
 from apitensor._array.boundary import unwrap
 from apitensor._array.dtypes import HALF, REAL, WIDE, DType, as_dtype, float32, promote_with_scalar, working_dtype
 from apitensor._array.eager.dispatch import apply
+from apitensor._array.execution import named
 from apitensor._array.masked import Masked, under_mask
 from apitensor._numpy.lists import LISTS, as_arrays, holds_array, is_array, listed_as_arrays
 from apitensor._standard.conversion import asarray
@@ -58,12 +59,6 @@ def as_computed(result: Any) -> Any:
 def like(result: Any, arguments: Any) -> Any:
     """A tree of `Array`s as it is if `arguments` hold one, and else as JAX arrays."""
     return result if holds_array(arguments) else jax.tree.map(unwrap, result, is_leaf=is_array)
-
-
-def named(function: Callable[..., Any], name: str, doc: str | None) -> Callable[..., Any]:
-    """A function that a factory made, under its public name."""
-    function.__name__, function.__qualname__, function.__doc__ = name, name, doc
-    return function
 
 
 def variant(template: Callable[Concatenate[str, _P], _R], name: str, doc: str | None) -> Callable[_P, _R]:

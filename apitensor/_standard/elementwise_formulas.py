@@ -22,7 +22,7 @@ from apitensor._array.dtypes import (
     rank_of,
     scalar_as,
 )
-from apitensor._array.execution import Formula, compiled
+from apitensor._array.execution import Formula, compiled, named
 from apitensor._array.integer_parts import is_rounded_by, split
 from apitensor._formula import correct_rounding
 from apitensor._standard import complex_limits as limits
@@ -41,8 +41,7 @@ def _corrected(plain: Formula, correction: Formula, rank: int) -> Formula:
     def formula(*operands: jax.Array) -> jax.Array:
         return exact(*operands) if rank_of(operands[0].dtype) == rank else plain(*operands)
 
-    formula.__name__ = plain.__name__
-    return formula
+    return named(formula, plain.__name__)
 
 
 def _with_terms(plain: Formula, *terms: Formula) -> Formula:
@@ -119,8 +118,7 @@ def _of_whole_angles(plain: Formula, of_cosine_and_sine: Formula) -> Formula:
         (cos_a, sin_a), (cos_b, sin_b) = ((jnp.cos(part), jnp.sin(part)) for part in split(x, dtype))
         return of_cosine_and_sine(cos_a * cos_b - sin_a * sin_b, sin_a * cos_b + cos_a * sin_b)
 
-    formula.__name__ = plain.__name__
-    return formula
+    return named(formula, plain.__name__)
 
 
 def _abs_limits(result: jax.Array, x: jax.Array) -> jax.Array:

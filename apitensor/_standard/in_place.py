@@ -1,6 +1,5 @@
 """The in-place operators. They keep the array's shape and dtype, and other threads see each as one step."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +12,7 @@ from apitensor._array.array import Array, wrap, wrap_view
 from apitensor._array.boundary import unwrap
 from apitensor._array.dtypes import COMPLEX, INTEGER, NARROW, WIDE, check_same_kind, rank_of
 from apitensor._array.eager.addresses import update_if_rare
-from apitensor._array.execution import Formula
+from apitensor._array.execution import Formula, specialised
 from apitensor._array.expressions import as_slice_operation
 from apitensor._array.indexing import read_write
 from apitensor._array.indexing.access import overlaps, store
@@ -90,39 +89,28 @@ def _through_view(name: str, x: Array, other: Any, exponent: int | None) -> None
     """One program reads the window, computes and writes."""
     unrolled = exponent if exponent is not None and 0 <= exponent <= LARGEST_UNROLLED_POWER else None
     operands = (other,) if unrolled is None else ()
-    elementwise = _elementwise(name, unrolled)
+    elementwise = specialised(_elementwise, name, unrolled)
     if update_if_rare(elementwise, x, operands):
         return
     # XLA can fuse the making of a traced operand into the update, which it could not into a kernel.
     fuses = is_tracer(other) and other.ndim > 0 and getattr(other, "_view", None) is None
     options = {"overlaps": overlaps(x, operands), "fuses": fuses}
-    store(_updating(elementwise), x, operands, options, fixed=True, any_sharding=True)
+    store(specialised(_updated, elementwise), x, operands, options, fixed=True, any_sharding=True)
 
 
-@functools.cache
-def _elementwise(name: str, exponent: int | None) -> Formula:
-    def elementwise(x: jax.Array, other: Any = exponent) -> jax.Array:
-        return getattr(namespace, name)(x, other)
-
-    elementwise.__name__ = name
-    return elementwise
+def _elementwise(name: str, exponent: int | None, x: jax.Array, *other: jax.Array) -> jax.Array:
+    return getattr(namespace, name)(x, *other or [exponent])
 
 
-@functools.cache
-def _updating(elementwise: Formula) -> Formula:
+def _updated(elementwise: Formula, target: View, *operands: View, overlaps: bool, fuses: bool) -> jax.Array:
     name = elementwise.__name__
+    if (shape := np.broadcast_shapes(target.shape, *(x.shape for x in operands))) != target.shape:
+        raise _other_shape(name, shape, target.shape)
+    if fuses or not _suits_slices(target):
+        return _through_xla(f"in-place {name}", elementwise, target, operands)
+    from apitensor.slices._in_place import update  # Importing the family takes half as long as the namespace.
 
-    def formula(target: View, *operands: View, overlaps: bool, fuses: bool) -> jax.Array:
-        if (shape := np.broadcast_shapes(target.shape, *(x.shape for x in operands))) != target.shape:
-            raise _other_shape(name, shape, target.shape)
-        if fuses or not _suits_slices(target):
-            return _through_xla(f"in-place {name}", elementwise, target, operands)
-        from apitensor.slices._in_place import update  # Importing the family takes half as long as the namespace.
-
-        return update(f"in-place {name}", elementwise, target, list(operands), overlaps)
-
-    formula.__name__ = name
-    return formula
+    return update(f"in-place {name}", elementwise, target, list(operands), overlaps)
 
 
 def _suits_slices(target: View) -> bool:

@@ -25,7 +25,7 @@ from apitensor._array.arguments.intake import as_jax, as_operand, is_tracer, pee
 from apitensor._array.array import Array, never_scalar, wrap, wrap_view
 from apitensor._array.boundary import ArrayLike, unwrap, view_like, wrap_like
 from apitensor._array.eager.dispatch import apply, apply_promoted, converting
-from apitensor._array.execution import Formula, data_dependent_shape, name_of
+from apitensor._array.execution import Formula, data_dependent_shape, name_of, specialised
 from apitensor._array.indexing import views
 from apitensor._array.indexing.access import read_now, view_of
 from apitensor._array.indexing.positions import position_dtype
@@ -96,7 +96,8 @@ def joined(formula: Formula, arrays: Sequence[Any], axis: int | None) -> Any:
     if axis is not None:
         _check_joinable(name, [x.shape for x in operands], axis, stacks=formula is not _concat)
     groups = (operands[start : start + _MOST_JOINED] for start in range(0, len(operands), _MOST_JOINED))
-    return joined(_concat, [apply(converting(formula), *group, dtype=dtype, axis=axis) for group in groups], axis)
+    converted = specialised(converting, formula)
+    return joined(_concat, [apply(converted, *group, dtype=dtype, axis=axis) for group in groups], axis)
 
 
 def _check_joinable(function: str, shapes: Sequence[tuple[int, ...]], axis: int, *, stacks: bool) -> None:

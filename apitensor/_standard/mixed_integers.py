@@ -4,7 +4,6 @@ Each public function here stands in for `apply_promoted`, to which it leaves any
 """
 
 import cmath
-import functools
 import math
 from collections.abc import Callable, Container
 from typing import Any, TypeAlias
@@ -17,7 +16,7 @@ from apitensor._array import integer_parts
 from apitensor._array.arguments.intake import peek
 from apitensor._array.dtypes import COMPLEX, HALF, INTEGER, REAL, SCALAR_RANKS, DType, common_dtype, rank_of, scalar_as
 from apitensor._array.eager.dispatch import already_promoted, apply, apply_promoted
-from apitensor._array.execution import Formula, name_of
+from apitensor._array.execution import Formula, name_of, specialised
 from apitensor._array.integer_parts import Parts, is_rounded_by, parts_dtype, split
 from apitensor._standard import elementwise_formulas
 
@@ -39,17 +38,12 @@ def _is_at_risk(x: Any, other: Any, dtype: DType) -> bool:
     return type(other) in SCALAR_RANKS or (is_rounded_by(x.dtype, dtype) and not getattr(x, "weak_type", False))
 
 
-@functools.cache
-def _on_parts(method: _OnParts, formula: Formula) -> Formula:
-    def on_parts(x1: jax.Array, x2: jax.Array, *rest: jax.Array, dtype: DType, **options: Any) -> jax.Array:
-        """``rest`` is what rounding left out of the operand that was a Python number, if one was."""
-        working = parts_dtype(x1.dtype, x2.dtype, dtype)
-        parts = ((x, *rest) if rest and rank_of(x.dtype) >= REAL else split(x, working) for x in (x1, x2))
-        result = method(formula, *parts, **options)
-        return result.astype(dtype) if rank_of(result.dtype) >= REAL else result
-
-    on_parts.__name__ = formula.__name__
-    return on_parts
+def _on_parts(formula: Formula, method: _OnParts, x1: Any, x2: Any, *rest: Any, dtype: DType, **options: Any) -> Any:
+    """``rest`` is what rounding left out of the operand that was a Python number, if one was."""
+    working = parts_dtype(x1.dtype, x2.dtype, dtype)
+    parts = ((x, *rest) if rest and rank_of(x.dtype) >= REAL else split(x, working) for x in (x1, x2))
+    result = method(formula, *parts, **options)
+    return result.astype(dtype) if rank_of(result.dtype) >= REAL else result
 
 
 def _stand_in(
@@ -70,7 +64,7 @@ def _stand_in(
                 operands[place] = scalar_as(name, number, dtype)
                 nearest = operands[place].item()
                 operands.append(scalar_as(name, number - nearest if cmath.isfinite(nearest) else 0, dtype))
-        return apply(_on_parts(method, formula), *operands, dtype=dtype, **options)
+        return apply(specialised(_on_parts, formula, method), *operands, dtype=dtype, **options)
 
     return stand_in
 

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 
 from apitensor._array.dtypes import HALF, float32
-from apitensor._array.execution import Formula
+from apitensor._array.execution import Formula, named
 
 
 def rounded_once(formula: Formula) -> Formula:
@@ -18,5 +18,4 @@ def rounded_once(formula: Formula) -> Formula:
         result = formula(*[x.astype(float32) if x.dtype in HALF else x for x in operands], **options)
         return jax.tree.map(lambda part: part.astype(dtype) if part.dtype == float32 else part, result)
 
-    widened.__name__ = formula.__name__
-    return widened
+    return named(widened, formula.__name__)

@@ -13,6 +13,7 @@ from apitensor._array.arguments.intake import is_tracer, take_arguments
 from apitensor._array.array import Array, is_window
 from apitensor._array.boundary import ArrayLike, unwrap, wrap_like
 from apitensor._array.dtypes import INTEGER, REAL, SCALAR_RANKS, DType, common_dtype, rank_of, working_dtype
+from apitensor._array.execution import specialised
 from apitensor._array.indexing.access import compute
 from apitensor._descriptions.fusion import Port
 from apitensor._formula.scalar_function import ScalarFunction, is_tracing_elementwise, trace_rounding_once, traced_once
@@ -137,7 +138,7 @@ def bind(
 ) -> list[jax.Array]:
     """The last axis of each array holds that many ``parts``. The results are summed over the axes ``summed``."""
     options = {"function": function, "dtypes": tuple(dtypes), "parts": tuple(parts), "summed": summed or ()}
-    return compute(_formula(name), arrays, options)
+    return compute(specialised(_formula, name), arrays, options)
 
 
 def like(results: Sequence[jax.Array], operands: Sequence[Any]) -> Any:
@@ -146,21 +147,17 @@ def like(results: Sequence[jax.Array], operands: Sequence[Any]) -> Any:
     return wrapped if len(wrapped) > 1 else wrapped[0]
 
 
-@functools.cache
-def _formula(name: str) -> Callable[..., list[jax.Array]]:
-    def formula(
-        *arrays: jax.Array,
-        function: ScalarFunction,
-        dtypes: tuple[DType, ...],
-        parts: tuple[int, ...],
-        summed: tuple[int, ...],
-    ) -> list[jax.Array]:
-        ports = [
-            Port((*x.shape[:-1], x.shape[-1] // count) if x.ndim else (), x.dtype, count)
-            for x, count in zip(arrays, parts, strict=True)
-        ]
-        common_shape(name, ports, None)
-        return apply_fused(name, function, arrays, ports, dtypes, summed)
-
-    formula.__name__ = name
-    return formula
+def _formula(
+    name: str,
+    *arrays: jax.Array,
+    function: ScalarFunction,
+    dtypes: Sequence[DType],
+    parts: Sequence[int],
+    summed: Sequence[int],
+) -> list[jax.Array]:
+    ports = [
+        Port((*x.shape[:-1], x.shape[-1] // count) if x.ndim else (), x.dtype, count)
+        for x, count in zip(arrays, parts, strict=True)
+    ]
+    common_shape(name, ports, None)
+    return apply_fused(name, function, arrays, ports, dtypes, summed)

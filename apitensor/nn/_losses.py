@@ -1,7 +1,5 @@
 """The cross-entropy of logits, or of a linear layer's logits, against integer labels."""
 
-import functools
-from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
@@ -12,6 +10,7 @@ from apitensor._array.arguments.checks import as_int, check_choice
 from apitensor._array.arguments.intake import is_tracer
 from apitensor._array.boundary import ArrayLike
 from apitensor._array.dtypes import common_dtype, int32, working_dtype
+from apitensor._array.execution import specialised
 from apitensor._array.indexing.access import compute, export
 from apitensor._array.indexing.positions import saturated
 from apitensor._descriptions.cross_entropy import IGNORED, CrossEntropy
@@ -92,7 +91,7 @@ def _loss(
         arrays["smoothing"] = checked_number(name, "smoothing", smoothing, working_dtype(rows.dtype), most=1)
     operands = without_windows(list(arrays.values()))
     options = {"names": tuple(arrays), "classes": classes, "ignore": ignore, "reduction": reduction}
-    return like([compute(_program(name), operands, options)], [*operands, labels])
+    return like([compute(specialised(_program, name), operands, options)], [*operands, labels])
 
 
 def _checked_labels(name: str, labels: Any, classes: int, ignore: int) -> tuple[Any, int]:
@@ -121,20 +120,15 @@ def _encoded(name: str, labels: jax.Array, classes: int, ignore: int) -> jax.Arr
     return jnp.where(is_ignored, IGNORED, jnp.where(is_class, narrowed, classes))
 
 
-@functools.cache
-def _program(name: str) -> Callable[..., jax.Array]:
-    def program(*operands: jax.Array, names: tuple[str, ...], classes: int, ignore: int, reduction: str) -> jax.Array:
-        given: dict[str, Any] = dict(zip(names, operands, strict=True))
-        dtype = common_dtype(*operands[: 1 + ("w" in given)])
-        working, labels = working_dtype(dtype), _encoded(name, given["labels"], classes, ignore)
-        x, w = jax.tree.map(lambda a: a.astype(dtype), (operands[0], given.get("w")))
-        bias, smoothing = jax.tree.map(lambda a: a.astype(working), (given.get("bias"), given.get("smoothing")))
-        weights = None if reduction == "none" else (labels != IGNORED).astype(working)
-        if weights is not None and reduction == "mean":
-            weights /= jnp.maximum((labels != IGNORED).sum(), 1).astype(working)
-        precision = None if w is None else jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
-        losses = Losses(name, labels.ndim, CrossEntropy(classes), w is not None, weights is not None, precision)
-        return apply(losses, x, w, bias, labels, smoothing, weights)[0]
-
-    program.__name__ = name
-    return program
+def _program(name: str, *operands: Any, names: tuple[str, ...], classes: int, ignore: int, reduction: str) -> jax.Array:
+    given: dict[str, Any] = dict(zip(names, operands, strict=True))
+    dtype = common_dtype(*operands[: 1 + ("w" in given)])
+    working, labels = working_dtype(dtype), _encoded(name, given["labels"], classes, ignore)
+    x, w = jax.tree.map(lambda a: a.astype(dtype), (operands[0], given.get("w")))
+    bias, smoothing = jax.tree.map(lambda a: a.astype(working), (given.get("bias"), given.get("smoothing")))
+    weights = None if reduction == "none" else (labels != IGNORED).astype(working)
+    if weights is not None and reduction == "mean":
+        weights /= jnp.maximum((labels != IGNORED).sum(), 1).astype(working)
+    precision = None if w is None else jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+    losses = Losses(name, labels.ndim, CrossEntropy(classes), w is not None, weights is not None, precision)
+    return apply(losses, x, w, bias, labels, smoothing, weights)[0]

@@ -1,13 +1,12 @@
 """Normalising along the last axis."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 
 from apitensor._array.boundary import ArrayLike
 from apitensor._array.dtypes import common_dtype, working_dtype
+from apitensor._array.execution import specialised
 from apitensor._array.indexing.access import compute
 from apitensor._descriptions.norms import NormFormula
 from apitensor.nn._call import Input, checked, checked_number, checked_rows, checked_vector, like, without_windows
@@ -72,19 +71,15 @@ def _norm(name: str, x: Any, residual: Any, scale: Any, offset: Any, eps: Any, r
             arrays[argument] = checked_vector(name, argument, vector, x.shape[-1], "the last axis of x")
     arrays["eps"] = checked_number(name, "eps", eps, working_dtype(x.dtype))
     operands = without_windows(list(arrays.values()))
-    return like(compute(_program(name), operands, {"names": tuple(arrays), "return_sum": return_sum}), operands)
+    options = {"names": tuple(arrays), "return_sum": return_sum}
+    return like(compute(specialised(_program, name), operands, options), operands)
 
 
-@functools.cache
-def _program(name: str) -> Callable[..., list[jax.Array]]:
-    def program(*operands: jax.Array, names: tuple[str, ...], return_sum: bool) -> list[jax.Array]:
-        given: dict[str, Any] = dict(zip(names, operands, strict=True))
-        x, residual, scale, offset = map(given.get, ("x", "residual", "scale", "offset"))
-        dtype, adds = common_dtype(*operands[: 1 + ("residual" in given)]), return_sum and "residual" in given
-        formula = NormFormula(dtype, operands[0].shape[-1], name == "layer_norm", name == "normalize", adds)
-        norm = Norm(name, operands[0].ndim - 1, formula)
-        normed, total = apply(norm, x, residual, scale, offset, operands[-1].astype(working_dtype(dtype)))
-        return [normed, total if adds else operands[0]] if return_sum else [normed]
-
-    program.__name__ = name
-    return program
+def _program(name: str, *operands: jax.Array, names: tuple[str, ...], return_sum: bool) -> list[jax.Array]:
+    given: dict[str, Any] = dict(zip(names, operands, strict=True))
+    x, residual, scale, offset = map(given.get, ("x", "residual", "scale", "offset"))
+    dtype, adds = common_dtype(*operands[: 1 + ("residual" in given)]), return_sum and "residual" in given
+    formula = NormFormula(dtype, operands[0].shape[-1], name == "layer_norm", name == "normalize", adds)
+    norm = Norm(name, operands[0].ndim - 1, formula)
+    normed, total = apply(norm, x, residual, scale, offset, operands[-1].astype(working_dtype(dtype)))
+    return [normed, total if adds else operands[0]] if return_sum else [normed]

@@ -1,6 +1,5 @@
 """`apply`, and the operations that are cases of it."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -12,6 +11,7 @@ from apitensor._array.arguments.intake import storable, take_arguments
 from apitensor._array.array import Array
 from apitensor._array.boundary import ArrayLike, wrap_like
 from apitensor._array.dtypes import SCALAR_RANKS, DType, Scalar
+from apitensor._array.execution import specialised
 from apitensor._array.indexing.access import compute_on_views, overlaps, store
 from apitensor._array.indexing.views import View
 from apitensor._formula.scalar_function import ScalarFunction, trace_rounding_once
@@ -114,23 +114,17 @@ def apply_as(name: str, fn: Callable[..., Any], operands: Sequence[Any], out: An
     sources, types = take_arguments(name, list(map(_elements_of, operands)))
     function, captured, (dtype,) = trace_rounding_once(fn, types, f"{name}: fn")
     sources, options = [*captured, *sources], {"function": function, "dtype": dtype, "overlaps": False}
+    formula = specialised(_formula, name, out is not None)
     if out is None:
-        return wrap_like(
-            compute_on_views(_formula(name, False), sources, options, fixed=True), *map(_array_of, operands)
-        )
+        return wrap_like(compute_on_views(formula, sources, options, fixed=True), *map(_array_of, operands))
     target = _elements_of(out)
     options["overlaps"] = overlaps(target, sources)
     if isinstance(_array_of(out), Array):
-        store(_formula(name, True), target, sources, options, fixed=True)
+        store(formula, target, sources, options, fixed=True)
         return _array_of(out)
-    result = compute_on_views(_formula(name, True), (target, *sources), options, fixed=True)
+    result = compute_on_views(formula, (target, *sources), options, fixed=True)
     return wrap_like(result, *map(_array_of, operands))
 
 
-@functools.cache
-def _formula(name: str, has_target: bool) -> Callable[..., jax.Array]:
-    def formula(*views: View, function: ScalarFunction, dtype: DType, overlaps: bool) -> jax.Array:
-        return operate(name, function, dtype, views[0] if has_target else None, views[has_target:], overlaps)
-
-    formula.__name__ = name
-    return formula
+def _formula(name: str, has_target: bool, *views: View, function: ScalarFunction, dtype: DType, overlaps: bool) -> Any:
+    return operate(name, function, dtype, views[0] if has_target else None, views[has_target:], overlaps)

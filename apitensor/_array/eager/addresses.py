@@ -16,7 +16,7 @@ from jax import lax
 
 from apitensor._array.dtypes import check_same_kind, int32
 from apitensor._array.eager.size_buckets import SizeHistory, bucket_of
-from apitensor._array.execution import Formula, name_of
+from apitensor._array.execution import Formula, name_of, specialised
 from apitensor._array.indexing.access import store, view_of
 from apitensor._array.indexing.barriers import hidden, kept_apart
 from apitensor._array.indexing.strides import address
@@ -104,18 +104,13 @@ def gathered(bases: Sequence[jax.Array], table: jax.Array, bucket: int) -> tuple
     return [elements_at(x, at) if x.ndim else x for x, at in zip(bases, positions, strict=True)], positions[0]
 
 
-@functools.cache
-def _updating(formula: Formula) -> Formula:
-    def program(*views: View, bucket: int) -> jax.Array:
-        *bases, table = (view.base for view in views)
-        taken, positions = gathered(bases, table, bucket)
-        target, result = bases[0], formula(*taken)
-        check_same_kind(f"in-place {name_of(formula)}", result.dtype, target.dtype)
-        flat, result = kept_apart(target.ravel(), result.size, lambda _: result.astype(target.dtype))
-        return hidden(flat.at[positions].set(result, mode="promise_in_bounds")).reshape(target.shape)
-
-    program.__name__ = formula.__name__
-    return program
+def _update(formula: Formula, *views: View, bucket: int) -> jax.Array:
+    *bases, table = (view.base for view in views)
+    taken, positions = gathered(bases, table, bucket)
+    target, result = bases[0], formula(*taken)
+    check_same_kind(f"in-place {name_of(formula)}", result.dtype, target.dtype)
+    flat, result = kept_apart(target.ravel(), result.size, lambda _: result.astype(target.dtype))
+    return hidden(flat.at[positions].set(result, mode="promise_in_bounds")).reshape(target.shape)
 
 
 def update_if_rare(formula: Formula, target: Handle | View, operands: Sequence[Any]) -> bool:
@@ -124,5 +119,5 @@ def update_if_rare(formula: Formula, target: Handle | View, operands: Sequence[A
     if not found or found.shape != target.shape:
         return False
     check_writable(target)
-    store(_updating(formula), found.bases[0], (*found.bases[1:], found.table), {"bucket": found.bucket})
+    store(specialised(_update, formula), found.bases[0], (*found.bases[1:], found.table), {"bucket": found.bucket})
     return True

@@ -18,7 +18,7 @@ from apitensor._array.dtypes import int32
 from apitensor._array.eager.addresses import addresses, elements_at, flat_address, gathered, is_rare_size, is_unsharded
 from apitensor._array.eager.plans import computed_if_recurring
 from apitensor._array.eager.size_buckets import bucket_of
-from apitensor._array.execution import Formula
+from apitensor._array.execution import Formula, specialised
 from apitensor._array.indexing import keys
 from apitensor._array.indexing.access import compute, view_of
 from apitensor._array.indexing.views import View, narrowed, reshaped
@@ -36,14 +36,9 @@ def _used_part(flat: jax.Array, shape: tuple[int, ...]) -> Array:
     return wrap_view(reshaped(narrowed(View(base), keys.parse([slice(size)], flat.shape).layer), shape))
 
 
-@functools.cache
-def _on_flat_bucket(formula: Formula) -> Formula:
-    def program(*operands: jax.Array, bucket: int, **options: Any) -> jax.Array:
-        first, *others = gathered(operands[:-1], operands[-1], bucket)[0]
-        return formula(jnp.broadcast_to(first, (bucket,)), *others, **options)
-
-    program.__name__ = formula.__name__
-    return program
+def _on_flat_bucket(formula: Formula, *operands: jax.Array, bucket: int, **options: Any) -> jax.Array:
+    first, *others = gathered(operands[:-1], operands[-1], bucket)[0]
+    return formula(jnp.broadcast_to(first, (bucket,)), *others, **options)
 
 
 def _computed_if_rare(formula: Formula, operands: Sequence[Any], **options: Any) -> tuple[Any, Any] | None:
@@ -51,7 +46,7 @@ def _computed_if_rare(formula: Formula, operands: Sequence[Any], **options: Any)
     if not (is_rare_size(formula, operands) and (found := addresses(operands))):
         return None
     options["bucket"] = found.bucket
-    return compute(_on_flat_bucket(formula), (*found.bases, found.table), options), found.shape
+    return compute(specialised(_on_flat_bucket, formula), (*found.bases, found.table), options), found.shape
 
 
 def elementwise(formula: Formula, operands: Sequence[Any]) -> Array:

@@ -16,7 +16,7 @@ from apitensor._array.boundary import ArrayLike, unwrap
 from apitensor._array.dtypes import NARROW, SCALAR_RANKS, WIDE, DType, Scalar, common_dtype, rank_of, scalar_as
 from apitensor._array.eager.changing_sizes import elementwise, searched
 from apitensor._array.eager.digits import resident
-from apitensor._array.execution import Formula, call_wide, compiled, name_of, weak
+from apitensor._array.execution import Formula, call_wide, compiled, name_of, specialised, weak
 from apitensor._array.expressions import is_large_arithmetic, note
 from apitensor._array.host_memory import LENT, snapshot
 from apitensor._array.indexing.access import compute
@@ -104,15 +104,9 @@ def already_promoted(function: str, operands: Sequence[Any]) -> Sequence[Any] | 
     return [scalar_as(function, x, dtype)[()] if type(x) in SCALAR_RANKS else x for x in operands]
 
 
-@functools.cache
-def converting(formula: Formula) -> Formula:
-    """`formula` with its operands first converted to its option `dtype`."""
-
-    def converted(*operands: jax.Array, dtype: DType, **options: Any) -> Any:
-        return formula(*[operand.astype(dtype) for operand in operands], **options)
-
-    converted.__name__ = formula.__name__
-    return converted
+def converting(formula: Formula, *operands: jax.Array, dtype: DType, **options: Any) -> Any:
+    """`formula`, with its operands first converted to `dtype`."""
+    return formula(*[operand.astype(dtype) for operand in operands], **options)
 
 
 def apply_promoted(formula: Formula, /, *operands: Any, **options: Any) -> Any:
@@ -121,7 +115,8 @@ def apply_promoted(formula: Formula, /, *operands: Any, **options: Any) -> Any:
     if ready := already_promoted(name, operands):
         return apply(formula, *ready, **options)
     dtype = promoted_dtype(name, *operands)
-    return apply(converting(formula), *[as_operand(name, x, dtype) for x in operands], dtype=dtype, **options)
+    converted = [as_operand(name, x, dtype) for x in operands]
+    return apply(specialised(converting, formula), *converted, dtype=dtype, **options)
 
 
 # JAX's own elementwise calls take about 5 µs, so the functions below go straight to the program in the usual cases.
@@ -160,7 +155,8 @@ def _mixed(formula: Formula, first: DType, second: DType, x64: bool) -> Formula 
     dtype = common_dtype(first, second)
     if is_rounded_by(first, dtype) or is_rounded_by(second, dtype):
         return None
-    return compiled(converting(formula), dtype=dtype) if x64 or WIDE.isdisjoint((first, second, dtype)) else None
+    fits = x64 or WIDE.isdisjoint((first, second, dtype))
+    return compiled(specialised(converting, formula), dtype=dtype) if fits else None
 
 
 def binary(

@@ -12,7 +12,7 @@ from jax.core import Tracer
 
 from apitensor._array.dtypes import WIDE, int32
 from apitensor._array.eager import digits
-from apitensor._array.execution import Formula
+from apitensor._array.execution import Formula, named
 from apitensor._array.indexing import read_write
 from apitensor._array.indexing.positions import position_dtype, saturated
 from apitensor._array.indexing.views import Frame, Layer, View, are_same, number
@@ -130,5 +130,4 @@ def on_operands(formula: Formula, layout: Layout | None, takes_views: bool, any_
         with jax.sharding.use_abstract_mesh(sharding.mesh):
             return jax.sharding.auto_axes(run, out_sharding=sharding)(*operands)
 
-    program.__name__ = formula.__name__
-    return program
+    return named(program, formula.__name__)
