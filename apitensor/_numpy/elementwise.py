@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from apitensor._array.arguments.intake import as_operand, promoted_dtype
 from apitensor._array.dtypes import REAL, default_dtype, floating_dtype, promote_types
-from apitensor._array.eager.dispatch import apply, binary, unary
+from apitensor._array.eager.dispatch import apply, unary
 from apitensor._array.execution import Formula, name_of, named
 from apitensor._numpy.lists import as_arrays
 from apitensor._numpy.ufuncs import Binary, Unary
@@ -91,13 +91,11 @@ def _documented(function: Callable[..., Any], formula: Formula) -> Callable[...,
 
 
 def _unary(formula: Formula) -> Unary:
-    widened = rounded_once(formula)
-    return Unary(_documented(lambda x: unary(widened, x), formula))
+    return Unary(standard.unary_function(rounded_once(formula), f"NumPy's `{name_of(formula)}`."))
 
 
 def _binary(formula: Formula) -> Binary:
-    widened = rounded_once(formula)
-    return Binary(_documented(lambda x1, x2: binary(widened, x1, x2), formula))
+    return Binary(standard.binary_function(rounded_once(formula), f"NumPy's `{name_of(formula)}`."))
 
 
 def _cbrt(x: jax.Array) -> jax.Array:
