@@ -5,6 +5,18 @@
 # fmt: off
 import sys as _sys
 import typing as _typing
+from math import e, inf, nan, pi
+
+# The data types are JAX's scalar types. NumPy's dtype objects would not do: `np.dtype("float64") == None` is true.
+from jax.numpy import (
+    bfloat16, bool, complex64, complex128, float16, float32, float64, int8, int16, int32, int64, uint8, uint16, uint32,
+    uint64,
+)
+# These ask an array only for its shape or dtype, or take none.
+from numpy import (
+    character, complexfloating, dtype, euler_gamma, flexible, floating, generic, index_exp, inexact, integer,
+    iscomplexobj, isrealobj, iterable, ndim, newaxis, number, object_, s_, shape, signedinteger, size, unsignedinteger,
+)
 
 from apitensor import fft, linalg
 from apitensor._array.array import Array
@@ -16,9 +28,7 @@ from apitensor._numpy.creation import (
     fromstring, full, full_like, hamming, hanning, identity, kaiser, ones, ones_like, tri, zeros, zeros_like,
 )
 from apitensor._numpy.data_types import (
-    bool_, can_cast, cdouble, character, complexfloating, csingle, double, dtype, flexible, floating, generic, inexact,
-    int_, integer, isscalar, issubdtype, ndarray, number, object_, promote_types, signedinteger, single, uint,
-    unsignedinteger,
+    bool_, can_cast, cdouble, csingle, double, int_, isscalar, issubdtype, ndarray, promote_types, single, uint,
 )
 from apitensor._numpy.elementwise import (
     abs, absolute, acos, acosh, add, arccos, arccosh, arcsin, arcsinh, arctan, arctan2, arctanh, asin, asinh, atan,
@@ -66,10 +76,10 @@ from apitensor._numpy.sorting import (
 )
 from apitensor._numpy.statistics import average, bincount, corrcoef, cov, median
 from apitensor._numpy.table import (
-    angle, broadcast_arrays, broadcast_to, count_nonzero, euler_gamma, expand_dims, flip, i0, index_exp, iscomplex,
-    iscomplexobj, isneginf, isposinf, isreal, isrealobj, iterable, kron, matrix_transpose, moveaxis, ndim, nonzero,
-    packbits, polyadd, polyfit, polysub, roll, s_, shape, sinc, size, sort_complex, take_along_axis, tensordot, top_k,
-    trapezoid, tril, triu, unique_all, unique_counts, unique_inverse, unique_values, unpackbits, unstack,
+    angle, broadcast_arrays, broadcast_to, count_nonzero, expand_dims, flip, i0, iscomplex, isneginf, isposinf, isreal,
+    kron, matrix_transpose, moveaxis, nonzero, packbits, polyadd, polyfit, polysub, roll, sinc, sort_complex,
+    take_along_axis, tensordot, top_k, trapezoid, tril, triu, unique_all, unique_counts, unique_inverse, unique_values,
+    unpackbits, unstack,
 )
 from apitensor._numpy.text import array_repr, array_str
 from apitensor._numpy.ufuncs import ufunc
@@ -77,10 +87,6 @@ from apitensor._numpy.writing import copyto, fill_diagonal, place, put, put_alon
 from apitensor._primitive.implementation import implementation
 from apitensor._printing.printing import format_array, printoptions
 from apitensor._saving.saving import load, save
-from apitensor._standard.constants import (
-    bfloat16, bool, complex64, complex128, e, float16, float32, float64, inf, int8, int16, int32, int64, nan, newaxis,
-    pi, uint8, uint16, uint32, uint64,
-)
 from apitensor._standard.creation import arange
 from apitensor._standard.data_types import astype, finfo, iinfo, isdtype, result_type
 from apitensor._standard.dlpack import from_dlpack

@@ -21,19 +21,6 @@ int_ = jnp.int64
 single = jnp.float32
 uint = jnp.uint64
 
-character = np.character
-complexfloating = np.complexfloating
-dtype = np.dtype
-flexible = np.flexible
-floating = np.floating
-generic = np.generic
-inexact = np.inexact
-integer = np.integer
-number = np.number
-object_ = np.object_
-signedinteger = np.signedinteger
-unsignedinteger = np.unsignedinteger
-
 if TYPE_CHECKING:
     ndarray = Array
 else:

@@ -6,7 +6,28 @@ from typing import Any
 from apitensor._array.execution import named
 from apitensor._numpy.wrapping import Data, taking_lists
 from apitensor._standard import fft as standard
-from apitensor._standard.fft import Norm
+from apitensor._standard.fft import Norm, fftfreq, rfftfreq
+
+__all__ = [
+    "fft",
+    "fft2",
+    "fftfreq",
+    "fftn",
+    "fftshift",
+    "hfft",
+    "ifft",
+    "ifft2",
+    "ifftn",
+    "ifftshift",
+    "ihfft",
+    "irfft",
+    "irfft2",
+    "irfftn",
+    "rfft",
+    "rfft2",
+    "rfftfreq",
+    "rfftn",
+]
 
 fft = taking_lists(standard.fft, module="apitensor.fft")
 ifft = taking_lists(standard.ifft, module="apitensor.fft")

@@ -8,13 +8,48 @@ import jax.numpy as jnp
 from apitensor._array.arguments.checks import Axes, as_axes, check_choice, resolve_axes
 from apitensor._array.eager.dispatch import apply_promoted
 from apitensor._numpy.lists import listed_as_array, listed_as_arrays
+from apitensor._numpy.products import matmul, vecdot
+from apitensor._numpy.table import matrix_transpose, tensordot
 from apitensor._numpy.wrapping import Data, Floating, Out, from_jax, is_known, on_arrays, stored, taking_lists
 from apitensor._standard import decompositions, linalg
 from apitensor._standard.decompositions import EigResult
 from apitensor._standard.elementwise import conj, greater, isnan, logical_and
-from apitensor._standard.linear_algebra import matrix_transpose
 from apitensor._standard.manipulation import expand_dims, moveaxis
 from apitensor._standard.searching import count_nonzero, where
+
+__all__ = [
+    "cholesky",
+    "cond",
+    "cross",
+    "det",
+    "diagonal",
+    "eig",
+    "eigh",
+    "eigvals",
+    "eigvalsh",
+    "inv",
+    "lstsq",
+    "matmul",
+    "matrix_norm",
+    "matrix_power",
+    "matrix_rank",
+    "matrix_transpose",
+    "multi_dot",
+    "norm",
+    "outer",
+    "pinv",
+    "qr",
+    "slogdet",
+    "solve",
+    "svd",
+    "svdvals",
+    "tensordot",
+    "tensorinv",
+    "tensorsolve",
+    "trace",
+    "vecdot",
+    "vector_norm",
+]
 
 _MODULE = "apitensor.linalg"
 
@@ -42,7 +77,7 @@ _lstsq = from_jax(jnp.linalg.lstsq, a=Floating, b=Floating, rcond=(Data, None))
 def _by_triangle(function: str, x: Any, UPLO: str) -> Any:
     """The matrix whose lower triangle stands for the one named."""
     check_choice(function, "UPLO", UPLO, ("L", "U", "l", "u"))
-    return listed_as_array(x) if UPLO in "Ll" else conj(matrix_transpose(listed_as_array(x)))
+    return listed_as_array(x) if UPLO in "Ll" else conj(matrix_transpose(x))
 
 
 def eigh(x: Data, /, UPLO: str = "L") -> EigResult:

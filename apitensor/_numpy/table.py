@@ -1,7 +1,6 @@
-"""The names that need no code of their own: those that are right in `jax.numpy`, in NumPy, or in the standard."""
+"""The names that need no code of their own: those that are right in `jax.numpy` or in the standard."""
 
 import jax.numpy as jnp
-import numpy as np
 
 from apitensor._numpy.wrapping import Data, Floating, Promoted, by_element, from_jax, taking_lists
 from apitensor._standard import creation, indexing, linear_algebra, manipulation, searching, sets, sorting
@@ -21,17 +20,6 @@ sinc = by_element(from_jax(jnp.sinc, x=Floating))
 sort_complex = from_jax(jnp.sort_complex, a=Floating)
 trapezoid = from_jax(jnp.trapezoid, y=Floating, x=(Floating, None), dx=(Floating, 1.0), axis=-1)
 unpackbits = from_jax(jnp.unpackbits, a=Data, axis=None, count=None, bitorder="big")
-
-# These ask an array only for its shape or dtype, or take none.
-euler_gamma = np.euler_gamma
-index_exp = np.index_exp
-iscomplexobj = np.iscomplexobj
-isrealobj = np.isrealobj
-iterable = np.iterable
-ndim = np.ndim
-s_ = np.s_
-shape = np.shape
-size = np.size
 
 broadcast_arrays = taking_lists(manipulation.broadcast_arrays, None)
 broadcast_to = taking_lists(manipulation.broadcast_to)
