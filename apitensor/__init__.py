@@ -24,7 +24,7 @@ from apitensor._array.autodiff import grad, value_and_grad
 from apitensor._array.compiling.control_flow import loop, loop_while, when
 from apitensor._array.compiling.jit import jit
 from apitensor._numpy.creation import (
-    array, asarray, bartlett, blackman, copy, diag, diagflat, empty, empty_like, eye, frombuffer, fromfile, fromiter,
+    array, asarray, bartlett, blackman, copy, diag, diagflat, empty, empty_like, frombuffer, fromfile, fromiter,
     fromstring, full, full_like, hamming, hanning, identity, kaiser, ones, ones_like, tri, zeros, zeros_like,
 )
 from apitensor._numpy.data_types import (
@@ -87,7 +87,7 @@ from apitensor._numpy.writing import copyto, fill_diagonal, place, put, put_alon
 from apitensor._primitive.implementation import implementation
 from apitensor._printing.printing import format_array, printoptions
 from apitensor._saving.saving import load, save
-from apitensor._standard.creation import arange
+from apitensor._standard.creation import arange, eye
 from apitensor._standard.data_types import astype, finfo, iinfo, isdtype, result_type
 from apitensor._standard.dlpack import from_dlpack
 from apitensor._standard.inspection import __array_namespace_info__

@@ -82,12 +82,12 @@ def copy(a: Data, order: Order = "K") -> Array:
 def _blank(
     function: str, shape: Shape, dtype: DTypeLike | None = None, order: Order = "C", *, device: Device | None = None
 ) -> Array:
-    return _in_order(function, getattr(creation, function)(shape, dtype=dtype, device=device), order)
+    return _in_order(function, creation.blank(function, shape, dtype, device), order)
 
 
-empty = variant(_blank, "empty", creation.empty.__doc__)
-zeros = variant(_blank, "zeros", creation.zeros.__doc__)
-ones = variant(_blank, "ones", creation.ones.__doc__)
+empty = variant(_blank, "empty", "An array to be written into. XLA has no uninitialised memory, so it holds zeros.")
+zeros = variant(_blank, "zeros", "An array of zeros.")
+ones = variant(_blank, "ones", "An array of ones.")
 
 
 def full(
@@ -103,7 +103,7 @@ def _model(function: str, x: Any, shape: Shape | None) -> Any:
     if shape is None:
         return x
     device = x.device if isinstance(x, Array) and isinstance(x.device, jax.Device) else None
-    return creation.empty(shape, dtype=peek_array(function, x).dtype, device=device)
+    return empty(shape, peek_array(function, x).dtype, device=device)
 
 
 def _blank_like(
@@ -116,13 +116,13 @@ def _blank_like(
     shape: Shape | None = None,
     device: Device | None = None,
 ) -> Array:
-    result = getattr(creation, function)(_model(function, x, shape), dtype=dtype, device=device)
+    result = creation.filled_like(function, _model(function, x, shape), function == "ones_like", dtype, device)
     return _in_order(function, result, order)
 
 
-empty_like = variant(_blank_like, "empty_like", creation.empty_like.__doc__)
-zeros_like = variant(_blank_like, "zeros_like", creation.zeros_like.__doc__)
-ones_like = variant(_blank_like, "ones_like", creation.ones_like.__doc__)
+empty_like = variant(_blank_like, "empty_like", "`empty` with the shape, and by default the dtype and device, of `x`.")
+zeros_like = variant(_blank_like, "zeros_like", "`zeros` with the shape, and by default the dtype and device, of `x`.")
+ones_like = variant(_blank_like, "ones_like", "`ones` with the shape, and by default the dtype and device, of `x`.")
 
 
 def full_like(
@@ -136,20 +136,15 @@ def full_like(
     device: Device | None = None,
 ) -> Array:
     """`full` with the shape, and by default the dtype and device, of `x`."""
-    result = creation.full_like(_model("full_like", x, shape), listed_as_array(fill_value), dtype=dtype, device=device)
+    result = creation.filled_like(
+        "full_like", _model("full_like", x, shape), listed_as_array(fill_value), dtype, device
+    )
     return _in_order("full_like", result, order)
-
-
-def eye(
-    N: int, M: int | None = None, k: int = 0, dtype: DTypeLike | None = None, *, device: Device | None = None
-) -> Array:
-    """A matrix with ones on diagonal `k`, counted upwards from the main one, and zeros elsewhere."""
-    return creation.eye(N, M, k=k, dtype=dtype, device=device)
 
 
 def identity(n: int, dtype: DTypeLike | None = None) -> Array:
     """The square `eye`."""
-    return eye(n, dtype=dtype)
+    return creation.eye(n, dtype=dtype)
 
 
 def tri(N: int, M: int | None = None, k: int = 0, dtype: DTypeLike | None = None) -> Array:

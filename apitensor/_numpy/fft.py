@@ -1,12 +1,12 @@
 """NumPy's Fourier transforms: the standard's, which here take lists too, and those over two axes."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Concatenate, ParamSpec
 
 from apitensor._array.execution import named
-from apitensor._numpy.wrapping import Data, taking_lists
+from apitensor._numpy.wrapping import Data, taking_lists, variant
 from apitensor._standard import fft as standard
-from apitensor._standard.fft import Norm, fftfreq, rfftfreq
+from apitensor._standard.fft import Norm, along_axes, along_axis, fftfreq, rfftfreq
 
 __all__ = [
     "fft",
@@ -29,16 +29,23 @@ __all__ = [
     "rfftn",
 ]
 
-fft = taking_lists(standard.fft, module="apitensor.fft")
-ifft = taking_lists(standard.ifft, module="apitensor.fft")
-rfft = taking_lists(standard.rfft, module="apitensor.fft")
-irfft = taking_lists(standard.irfft, module="apitensor.fft")
-hfft = taking_lists(standard.hfft, module="apitensor.fft")
-ihfft = taking_lists(standard.ihfft, module="apitensor.fft")
-fftn = taking_lists(standard.fftn, module="apitensor.fft")
-ifftn = taking_lists(standard.ifftn, module="apitensor.fft")
-rfftn = taking_lists(standard.rfftn, module="apitensor.fft")
-irfftn = taking_lists(standard.irfftn, module="apitensor.fft")
+_P = ParamSpec("_P")
+
+
+def _public(template: Callable[Concatenate[str, _P], Any], name: str, doc: str) -> Callable[_P, Any]:
+    return taking_lists(variant(template, name, doc), module="apitensor.fft")
+
+
+fft = _public(along_axis, "fft", "The discrete Fourier transform along `axis`, of `x` cut or padded to length `n`.")
+ifft = _public(along_axis, "ifft", "The inverse of `fft`.")
+rfft = _public(along_axis, "rfft", "`fft` of real input, without the negative frequencies.")
+irfft = _public(along_axis, "irfft", "The inverse of `rfft`. `n` is the length of the result, by default even.")
+hfft = _public(along_axis, "hfft", "`fft` of a Hermitian signal, from its first half. It is real, of length `n`.")
+ihfft = _public(along_axis, "ihfft", "The inverse of `hfft`.")
+fftn = _public(along_axes, "fftn", "`fft` along each of `axes`, with lengths `s`.")
+ifftn = _public(along_axes, "ifftn", "The inverse of `fftn`.")
+rfftn = _public(along_axes, "rfftn", "`fftn` of real input, without the negative frequencies of the last of `axes`.")
+irfftn = _public(along_axes, "irfftn", "The inverse of `rfftn`. `s` gives the lengths of the result.")
 fftshift = taking_lists(standard.fftshift, module="apitensor.fft")
 ifftshift = taking_lists(standard.ifftshift, module="apitensor.fft")
 

@@ -12,10 +12,10 @@ from apitensor._array.arguments.checks import as_ints, resolve_axis
 from apitensor._array.boundary import unwrap
 from apitensor._array.dtypes import WIDE, as_dtype, default_dtype, rank_of
 from apitensor._array.staging import is_transformed
+from apitensor._numpy.creation import zeros_like
 from apitensor._numpy.lists import LISTS, as_arrays, beside
 from apitensor._numpy.wrapping import Data, like, on_arrays
 from apitensor._standard.conversion import asarray
-from apitensor._standard.creation import zeros_like
 from apitensor._standard.manipulation import expand_dims, moveaxis, stack
 
 

@@ -12,7 +12,7 @@ from apitensor._array.arguments.intake import promoted_dtype
 from apitensor._array.array import Array
 from apitensor._array.devices import Device
 from apitensor._array.dtypes import REAL, DType, DTypeLike, as_dtype, index_dtype, rank_of, working_dtype
-from apitensor._numpy.creation import array
+from apitensor._numpy.creation import array, empty, ones
 from apitensor._numpy.lists import listed_as_arrays, listed_as_indices
 from apitensor._numpy.manipulation import ravel
 from apitensor._numpy.wrapping import Data, is_known
@@ -105,7 +105,7 @@ def indices(dimensions: Sequence[int], dtype: DTypeLike = int, sparse: bool = Fa
     lines = [creation.arange(side, dtype=dtype) for side in as_shape("indices", dimensions, "dimensions")]
     if sparse:
         return _open(lines)
-    return stack(creation.meshgrid(*lines, indexing="ij")) if lines else creation.empty(0, dtype=dtype)
+    return stack(creation.meshgrid(*lines, indexing="ij")) if lines else empty(0, dtype=dtype)
 
 
 def fromfunction(function: Callable[..., Any], shape: Sequence[int], *, dtype: DTypeLike = float, **kwargs: Any) -> Any:
@@ -209,7 +209,7 @@ def triu_indices_from(arr: Data, k: int = 0) -> tuple[Array, ...]:
 def mask_indices(n: int, mask_func: Callable[..., Any], k: int = 0) -> tuple[Array, ...]:
     """The rows and columns of the elements of a square matrix that ``mask_func(matrix, k)`` keeps."""
     with jax.core.eval_context():
-        mask = np.asarray(mask_func(creation.ones((n, n), dtype=int), k))
+        mask = np.asarray(mask_func(ones((n, n), dtype=int), k))
     return _as_indices(np.nonzero(mask))
 
 

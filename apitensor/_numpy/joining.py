@@ -11,12 +11,11 @@ from apitensor._array.arguments.intake import peek_array, storable
 from apitensor._array.array import Array
 from apitensor._array.boundary import ArrayLike
 from apitensor._array.dtypes import DTypeLike, as_dtype, check_same_kind
-from apitensor._numpy.creation import array
+from apitensor._numpy.creation import array, zeros
 from apitensor._numpy.lists import listed_as_array, listed_as_arrays, listed_as_indices, on_host
 from apitensor._numpy.manipulation import atleast_1d, atleast_2d, atleast_3d, ravel, reshape
 from apitensor._numpy.wrapping import Data, Out, like, on_arrays, stored
 from apitensor._standard import manipulation
-from apitensor._standard.creation import zeros
 from apitensor._standard.data_types import astype
 from apitensor._standard.indexing import take
 from apitensor._standard.manipulation import broadcast_to, moveaxis

@@ -10,10 +10,11 @@ from apitensor._array.arguments.checks import as_count
 from apitensor._array.arguments.intake import is_tracer
 from apitensor._array.dtypes import COMPLEX, rank_of, summed_dtype
 from apitensor._formula.correct_rounding import divide
+from apitensor._numpy.creation import zeros
 from apitensor._numpy.manipulation import atleast_1d, trim_zeros
 from apitensor._numpy.mathematics import convolve
 from apitensor._numpy.wrapping import Data, Floating, Promoted, from_jax, is_known, on_arrays, one_program
-from apitensor._standard.creation import arange, eye, zeros
+from apitensor._standard.creation import arange, eye
 from apitensor._standard.decompositions import eigvals
 from apitensor._standard.manipulation import concat
 from apitensor._standard.sorting import sort

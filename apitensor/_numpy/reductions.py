@@ -10,7 +10,7 @@ from apitensor._array.arguments.intake import peek_array, storable
 from apitensor._array.dtypes import REAL, DTypeLike, rank_of
 from apitensor._array.execution import named
 from apitensor._numpy.lists import listed_as_array
-from apitensor._numpy.wrapping import Data, Out, as_computed, is_known, on_arrays, stored
+from apitensor._numpy.wrapping import Data, Out, as_computed, is_known, on_arrays, stored, variant
 from apitensor._standard import elementwise, searching, statistics, utility
 from apitensor._standard.data_types import astype
 from apitensor._standard.manipulation import broadcast_to, reshape
@@ -35,13 +35,8 @@ def _without_nan(x: Any, fill: Any) -> Any:
     return searching.where(elementwise.isnan(x), fill, x) if rank_of(x.dtype) >= REAL else x
 
 
-def _starting_from(function: str, combine: Callable[..., Any], result: Any, initial: Any) -> Any:
-    if initial is None:
-        return result
-    return combine(result, astype(storable(function, initial, result.dtype), result.dtype))
-
-
-def sum(
+def _total(
+    function: str,
     x: Data,
     /,
     axis: Axes = None,
@@ -51,48 +46,40 @@ def sum(
     initial: Any = None,
     where: Any = True,
 ) -> Any:
-    """The sum along `axis`. Narrow integers are summed in the default integer width."""
-    total = statistics.sum(filled("sum", x, where, False), axis=axis, dtype=dtype, keepdims=keepdims)
-    return stored("sum", _starting_from("sum", elementwise.add, total, initial), out)
+    x = filled(function, x, where, function == "prod")
+    total = getattr(statistics, function)(x, axis=axis, dtype=dtype, keepdims=keepdims)
+    if initial is not None:
+        combine = elementwise.add if function == "sum" else elementwise.multiply
+        total = combine(total, astype(storable(function, initial, total.dtype), total.dtype))
+    return stored(function, total, out)
 
 
-def prod(
-    x: Data,
-    /,
-    axis: Axes = None,
-    dtype: DTypeLike | None = None,
-    out: Out = None,
-    keepdims: bool = False,
-    initial: Any = None,
-    where: Any = True,
-) -> Any:
-    """The product along `axis`. Narrow integers are multiplied in the default integer width."""
-    total = statistics.prod(filled("prod", x, where, True), axis=axis, dtype=dtype, keepdims=keepdims)
-    return stored("prod", _starting_from("prod", elementwise.multiply, total, initial), out)
+sum = variant(_total, "sum", "The sum along `axis`. Narrow integers are summed in the default integer width.")
+prod = variant(_total, "prod", "The product along `axis`. Narrow integers are multiplied in the default integer width.")
 
 
 def all(x: Data, /, axis: Axes = None, out: Out = None, keepdims: bool = False, *, where: Any = True) -> Any:
     """Whether no element along `axis` is zero or false."""
-    return stored("all", utility.all(filled("all", x, where, True), axis=axis, keepdims=keepdims), out)
+    return stored("all", utility.truth("all", filled("all", x, where, True), axis, keepdims), out)
 
 
 def any(x: Data, /, axis: Axes = None, out: Out = None, keepdims: bool = False, *, where: Any = True) -> Any:
     """Whether some element along `axis` is neither zero nor false."""
-    return stored("any", utility.any(filled("any", x, where, False), axis=axis, keepdims=keepdims), out)
+    return stored("any", utility.truth("any", filled("any", x, where, False), axis, keepdims), out)
 
 
 def _extreme(function: str, x: Any, axis: Axes, keepdims: bool, initial: Any, where: Any) -> Any:
-    x, reduce = listed_as_array(x), getattr(statistics, function)
+    x = listed_as_array(x)
     if initial is None:
         if where is not True:
             raise ValueError(f"{function}: where is given, but initial is None; an extreme of nothing needs initial")
-        return reduce(x, axis=axis, keepdims=keepdims)
+        return statistics.extreme(function, x, axis, keepdims)
     model = peek_array(function, x)
     initial = astype(storable(function, initial, model.dtype), model.dtype)
     if model.size == 0:
         return elementwise.add(statistics.sum(x, axis=axis, dtype=model.dtype, keepdims=keepdims), initial)
     combine = elementwise.maximum if function == "max" else elementwise.minimum
-    return combine(reduce(filled(function, x, where, initial), axis=axis, keepdims=keepdims), initial)
+    return combine(statistics.extreme(function, filled(function, x, where, initial), axis, keepdims), initial)
 
 
 def max(
@@ -126,15 +113,16 @@ def ptp(a: Data, axis: Axes = None, out: Out = None, keepdims: bool = False) -> 
 
 def argmax(x: Data, /, axis: int | None = None, out: Out = None, *, keepdims: bool = False) -> Any:
     """The index of the first largest element along `axis`, or in the flattened array."""
-    return stored("argmax", searching.argmax(listed_as_array(x), axis=axis, keepdims=keepdims), out)
+    return stored("argmax", searching.place_of_extreme("argmax", listed_as_array(x), axis, keepdims), out)
 
 
 def argmin(x: Data, /, axis: int | None = None, out: Out = None, *, keepdims: bool = False) -> Any:
     """The index of the first smallest element along `axis`, or in the flattened array."""
-    return stored("argmin", searching.argmin(listed_as_array(x), axis=axis, keepdims=keepdims), out)
+    return stored("argmin", searching.place_of_extreme("argmin", listed_as_array(x), axis, keepdims), out)
 
 
-def cumulative_sum(
+def _running(
+    function: str,
     x: Data,
     /,
     *,
@@ -143,23 +131,11 @@ def cumulative_sum(
     out: Out = None,
     include_initial: bool = False,
 ) -> Any:
-    """The running sums along `axis`, after a leading 0 if `include_initial`."""
-    result = statistics.cumulative_sum(listed_as_array(x), axis=axis, dtype=dtype, include_initial=include_initial)
-    return stored("cumulative_sum", result, out)
+    return stored(function, statistics.running(function, listed_as_array(x), axis, dtype, include_initial), out)
 
 
-def cumulative_prod(
-    x: Data,
-    /,
-    *,
-    axis: int | None = None,
-    dtype: DTypeLike | None = None,
-    out: Out = None,
-    include_initial: bool = False,
-) -> Any:
-    """The running products along `axis`, after a leading 1 if `include_initial`."""
-    result = statistics.cumulative_prod(listed_as_array(x), axis=axis, dtype=dtype, include_initial=include_initial)
-    return stored("cumulative_prod", result, out)
+cumulative_sum = variant(_running, "cumulative_sum", "The running sums along `axis`, after a 0 if `include_initial`.")
+cumulative_prod = variant(_running, "cumulative_prod", "The running products, after a 1 if `include_initial`.")
 
 
 def cumsum(a: Data, axis: int | None = None, dtype: DTypeLike | None = None, out: Out = None) -> Any:

@@ -10,7 +10,7 @@ from apitensor._array.arguments.intake import peek_array
 from apitensor._array.boundary import ArrayLike
 from apitensor._numpy.lists import listed_as_array, listed_as_arrays
 from apitensor._numpy.manipulation import atleast_1d, ravel
-from apitensor._numpy.wrapping import Data, on_arrays
+from apitensor._numpy.wrapping import Data, on_arrays, variant
 from apitensor._standard import searching, sorting
 from apitensor._standard.indexing import take_along_axis
 from apitensor._standard.manipulation import stack
@@ -18,39 +18,25 @@ from apitensor._standard.manipulation import stack
 _KINDS = (None, "quicksort", "mergesort", "heapsort", "stable", "introselect")
 
 
-def _sorted(function: str, x: Any, axis: int | None, kind: str | None, order: None, **options: Any) -> Any:
+def _sorted(
+    function: str,
+    x: Data,
+    /,
+    axis: int | None = -1,
+    kind: str | None = None,
+    order: None = None,
+    *,
+    descending: bool = False,
+    stable: bool | None = True,
+) -> Any:
     check_choice(function, "kind", kind, _KINDS)
     check_choice(function, "order", order, (None,))
     x, axis = (ravel(x), 0) if axis is None else (listed_as_array(x), axis)
-    return getattr(sorting, function)(x, axis=axis, **options)
+    return getattr(sorting, function)(x, axis=axis, descending=descending, stable=stable is not False)
 
 
-def sort(
-    x: Data,
-    /,
-    axis: int | None = -1,
-    kind: str | None = None,
-    order: None = None,
-    *,
-    descending: bool = False,
-    stable: bool | None = True,
-) -> Any:
-    """`x` sorted along `axis`, or flattened and sorted. Every `kind` is the same sort."""
-    return _sorted("sort", x, axis, kind, order, descending=descending, stable=stable is not False)
-
-
-def argsort(
-    x: Data,
-    /,
-    axis: int | None = -1,
-    kind: str | None = None,
-    order: None = None,
-    *,
-    descending: bool = False,
-    stable: bool | None = True,
-) -> Any:
-    """The indices that sort `x` along `axis`. If `stable`, equal elements keep their order in either direction."""
-    return _sorted("argsort", x, axis, kind, order, descending=descending, stable=stable is not False)
+sort = variant(_sorted, "sort", "`x` sorted along `axis`, or flattened and sorted. Every `kind` is the same sort.")
+argsort = variant(_sorted, "argsort", "The indices that sort `x`. If `stable`, ties keep their order either way.")
 
 
 def _check_kth(function: str, a: Any, kth: Any, axis: int | None) -> None:

@@ -26,11 +26,11 @@ from apitensor._array.dtypes import (
 from apitensor._array.eager.dispatch import apply
 from apitensor._array.execution import Formula
 from apitensor._formula.correct_rounding import divide, sqrt
+from apitensor._numpy.creation import full_like
 from apitensor._numpy.lists import listed_as_array
 from apitensor._numpy.wrapping import Data, Floating, Out, is_known, on_arrays, one_program, stored
 from apitensor._primitive.definition import Rules, Shape, define_primitive
 from apitensor._standard import statistics
-from apitensor._standard.creation import full_like
 from apitensor._standard.precision import rounded_once
 from apitensor._standard.scaling import ratio
 from apitensor._standard.searching import concrete_count
@@ -112,7 +112,7 @@ def bincount(x: ArrayLike, /, weights: ArrayLike | None = None, minlength: int =
         dtype = promote_with_scalar(given.dtype, REAL)
     if model.size:
         with jax.ensure_compile_time_eval():
-            ends = statistics.min(x), statistics.max(x)
+            ends = statistics.extreme("min", x), statistics.extreme("max", x)
         lowest, highest = (concrete_count("bincount", end, "use jnp.bincount(x, length=...)") for end in ends)
         if lowest < 0 or highest >= np.iinfo(index_dtype()).max:
             raise ValueError(f"bincount: x holds {lowest} to {highest}; each must be an index from 0 up")

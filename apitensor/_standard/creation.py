@@ -1,7 +1,7 @@
 """The creation functions that make their own data. All of them give an `Array`."""
 
 import math
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jax import lax
 from jax.core import Tracer
 
 from apitensor._array import dtypes
-from apitensor._array.arguments.checks import Shape, as_count, as_int, as_shape, check_choice, check_ndim
+from apitensor._array.arguments.checks import Shape, as_count, as_int, as_shape, check_ndim
 from apitensor._array.arguments.intake import as_operand, is_tracer, peek, peek_array, promoted_dtype, storable
 from apitensor._array.array import Array, wrap
 from apitensor._array.boundary import ArrayLike, unwrap
@@ -72,7 +72,8 @@ def fill_operand(function: str, fill_value: Any, dtype: DType) -> Any:
     return storable(function, value, dtype)
 
 
-def _like(function: str, x: Any, fill_value: Any, dtype: DTypeLike | None, device: Device) -> Array:
+def filled_like(function: str, x: Any, fill_value: Any, dtype: DTypeLike | None, device: Device) -> Array:
+    """`full_like` and its kin, by name."""
     model = peek_array(function, x)
     dtype = model.dtype if dtype is None else as_dtype(function, dtype)
     fill = fill_operand(function, fill_value, dtype)
@@ -83,19 +84,10 @@ def _like(function: str, x: Any, fill_value: Any, dtype: DTypeLike | None, devic
     return create(_full, fill, shape=model.shape, dtype=dtype, device=device)
 
 
-def empty(shape: Shape, *, dtype: DTypeLike | None = None, device: Device | None = None) -> Array:
-    """An array to be written into. XLA has no uninitialised memory, so it holds zeros."""
-    return create(_zeros, shape=as_shape("empty", shape), dtype=dtype_or_default("empty", dtype), device=device)
-
-
-def zeros(shape: Shape, *, dtype: DTypeLike | None = None, device: Device | None = None) -> Array:
-    """An array of zeros."""
-    return create(_zeros, shape=as_shape("zeros", shape), dtype=dtype_or_default("zeros", dtype), device=device)
-
-
-def ones(shape: Shape, *, dtype: DTypeLike | None = None, device: Device | None = None) -> Array:
-    """An array of ones."""
-    return create(_ones, shape=as_shape("ones", shape), dtype=dtype_or_default("ones", dtype), device=device)
+def blank(function: str, shape: Shape, dtype: DTypeLike | None, device: Device) -> Array:
+    """`empty`, `zeros` or `ones`, by name."""
+    formula = _ones if function == "ones" else _zeros
+    return create(formula, shape=as_shape(function, shape), dtype=dtype_or_default(function, dtype), device=device)
 
 
 def full(shape: Shape, fill_value: Scalar, *, dtype: DTypeLike | None = None, device: Device | None = None) -> Array:
@@ -105,28 +97,6 @@ def full(shape: Shape, fill_value: Scalar, *, dtype: DTypeLike | None = None, de
     dtype = promoted_dtype("full", fill_value) if dtype is None else as_dtype("full", dtype)
     fill = fill_operand("full", fill_value, dtype)
     return create(_full, fill, shape=as_shape("full", shape), dtype=dtype, device=device)
-
-
-def empty_like(x: ArrayLike, /, *, dtype: DTypeLike | None = None, device: Device | None = None) -> Array:
-    """`empty` with the shape, and by default the dtype and device, of `x`."""
-    return _like("empty_like", x, False, dtype, device)
-
-
-def zeros_like(x: ArrayLike, /, *, dtype: DTypeLike | None = None, device: Device | None = None) -> Array:
-    """`zeros` with the shape, and by default the dtype and device, of `x`."""
-    return _like("zeros_like", x, False, dtype, device)
-
-
-def ones_like(x: ArrayLike, /, *, dtype: DTypeLike | None = None, device: Device | None = None) -> Array:
-    """`ones` with the shape, and by default the dtype and device, of `x`."""
-    return _like("ones_like", x, True, dtype, device)
-
-
-def full_like(
-    x: ArrayLike, /, fill_value: Scalar, *, dtype: DTypeLike | None = None, device: Device | None = None
-) -> Array:
-    """`full` with the shape, and by default the dtype and device, of `x`."""
-    return _like("full_like", x, fill_value, dtype, device)
 
 
 def _arange(first_and_step: jax.Array, *, size: int, dtype: DType) -> jax.Array:
@@ -189,16 +159,10 @@ def _within(k: int, shape: tuple[int, ...]) -> int:
 
 
 def eye(
-    n_rows: int,
-    n_cols: int | None = None,
-    /,
-    *,
-    k: int = 0,
-    dtype: DTypeLike | None = None,
-    device: Device | None = None,
+    N: int, M: int | None = None, k: int = 0, dtype: DTypeLike | None = None, *, device: Device | None = None
 ) -> Array:
     """A matrix with ones on diagonal `k`, counted upwards from the main one, and zeros elsewhere."""
-    shape = as_count("eye", "n_rows", n_rows), as_count("eye", "n_cols", n_rows if n_cols is None else n_cols)
+    shape = as_count("eye", "N", N), as_count("eye", "M", N if M is None else M)
     return create(_eye, shape=shape, k=as_int("eye", "k", k), dtype=dtype_or_default("eye", dtype), device=device)
 
 
@@ -248,17 +212,13 @@ def _as_array(result: Any) -> Array:
     return result if isinstance(result, Array) else wrap(result)
 
 
-def _meshgrid(*arrays: jax.Array, indexing: str) -> tuple[jax.Array, ...]:
-    for array in arrays:
-        if array.ndim != 1:
-            raise ValueError(f"meshgrid: an array has shape {array.shape}; each must have one axis")
-    return tuple(jnp.meshgrid(*arrays, indexing=indexing))
+def _meshgrid(*lines: jax.Array, indexing: str) -> tuple[jax.Array, ...]:
+    return tuple(jnp.meshgrid(*lines, indexing=indexing))
 
 
-def meshgrid(*arrays: ArrayLike, indexing: Literal["xy", "ij"] = "xy") -> tuple[Array, ...]:
-    """Grids from coordinate vectors. ``"ij"`` gives each vector an axis in order; ``"xy"`` swaps the first two."""
-    check_choice("meshgrid", "indexing", indexing, ("xy", "ij"))
-    return tuple(map(_as_array, apply(_meshgrid, *arrays, indexing=indexing)))
+def meshgrid(*lines: ArrayLike, indexing: str) -> tuple[Array, ...]:
+    """Full grids from coordinate vectors."""
+    return tuple(map(_as_array, apply(_meshgrid, *lines, indexing=indexing)))
 
 
 def _tril(x: jax.Array, *, k: int) -> jax.Array:

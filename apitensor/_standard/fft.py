@@ -26,7 +26,7 @@ from apitensor._array.eager.dispatch import apply
 from apitensor._standard.creation import create
 
 Norm: TypeAlias = Literal["backward", "ortho", "forward"]
-_Ints: TypeAlias = tuple[int, ...] | None
+_Ints: TypeAlias = Sequence[int] | None
 
 _OPPOSITE_NORM = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
 _AXES_AT_ONCE = 3  # XLA's limit
@@ -76,74 +76,18 @@ def _fft(x: jax.Array, *, function: str, s: _Ints, axes: _Ints, norm: str) -> ja
     return _complex_transform(jnp.fft.fftn, x, lengths[:split], axes[:split], norm)
 
 
-def _along_axes(function: str, x: ArrayLike, s: Axes, axes: Axes, norm: str | None) -> ArrayLike:
+def along_axes(function: str, x: ArrayLike, /, s: _Ints = None, axes: _Ints = None, norm: Norm = "backward") -> Any:
+    """`fftn` and its kin, by name."""
     norm = "backward" if norm is None else norm  # SciPy passes its own default on
     check_choice(function, "norm", norm, tuple(_OPPOSITE_NORM))
     s, axes = as_axes(function, s, "s"), as_axes(function, axes, "axes")
     return apply(_fft, x, function=function, s=s, axes=axes, norm=norm)
 
 
-def _along_axis(function: str, x: ArrayLike, n: int | None, axis: int, norm: str) -> ArrayLike:
-    n = None if n is None else as_count(function, "n", n, 1)
-    return _along_axes(function, x, n, as_int(function, "axis", axis), norm)
-
-
-def fft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> ArrayLike:
-    """The discrete Fourier transform along `axis`, of `x` cut or padded with zeros to length `n`."""
-    return _along_axis("fft", x, n, axis, norm)
-
-
-def ifft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> ArrayLike:
-    """The inverse of `fft`."""
-    return _along_axis("ifft", x, n, axis, norm)
-
-
-def rfft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> ArrayLike:
-    """`fft` of real input, without the negative frequencies."""
-    return _along_axis("rfft", x, n, axis, norm)
-
-
-def irfft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> ArrayLike:
-    """The inverse of `rfft`. `n` is the length of the result, by default even."""
-    return _along_axis("irfft", x, n, axis, norm)
-
-
-def hfft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> ArrayLike:
-    """`fft` of a Hermitian signal given by its first half. The result is real, of length `n`."""
-    return _along_axis("hfft", x, n, axis, norm)
-
-
-def ihfft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> ArrayLike:
-    """The inverse of `hfft`."""
-    return _along_axis("ihfft", x, n, axis, norm)
-
-
-def fftn(
-    x: ArrayLike, /, s: Sequence[int] | None = None, axes: Sequence[int] | None = None, norm: Norm = "backward"
-) -> ArrayLike:
-    """`fft` along each of `axes`, with lengths `s`."""
-    return _along_axes("fftn", x, s, axes, norm)
-
-
-def ifftn(
-    x: ArrayLike, /, s: Sequence[int] | None = None, axes: Sequence[int] | None = None, norm: Norm = "backward"
-) -> ArrayLike:
-    """The inverse of `fftn`."""
-    return _along_axes("ifftn", x, s, axes, norm)
-
-
-def rfftn(
-    x: ArrayLike, /, s: Sequence[int] | None = None, axes: Sequence[int] | None = None, norm: Norm = "backward"
-) -> ArrayLike:
-    """`fftn` of real input, without the negative frequencies of the last of `axes`."""
-    return _along_axes("rfftn", x, s, axes, norm)
-
-
-def irfftn(
-    x: ArrayLike, /, s: Sequence[int] | None = None, axes: Sequence[int] | None = None, norm: Norm = "backward"
-) -> ArrayLike:
-    """The inverse of `rfftn`. `s` gives the lengths of the result."""
-    return _along_axes("irfftn", x, s, axes, norm)
+def along_axis(function: str, x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Any:
+    """`fft` and its kin, by name."""
+    s = None if n is None else [as_count(function, "n", n, 1)]
+    return along_axes(function, x, s, [as_int(function, "axis", axis)], norm)
 
 
 def _fftfreq(d: jax.Array, *, n: int, one_sided: bool, dtype: DType) -> jax.Array:

@@ -12,7 +12,7 @@ from apitensor._array.array import never_scalar
 from apitensor._array.boundary import ArrayLike, unwrap
 from apitensor._array.dtypes import DType, index_dtype
 from apitensor._array.eager.dispatch import Operand, already_promoted, apply, apply_search
-from apitensor._array.execution import data_dependent_shape
+from apitensor._array.execution import data_dependent_shape, specialised
 from apitensor._array.masked import Masked, reduce_masked, under_mask
 from apitensor._standard.indexing import take
 from apitensor._standard.mixed_integers import searching
@@ -26,26 +26,15 @@ def concrete_count(function: str, count: Any, remedy: str) -> int:
     return int(count)
 
 
-def _argmax(x: jax.Array, *, axis: int | None, keepdims: bool, dtype: DType) -> jax.Array:
-    nonempty_axes("argmax", x, None if axis is None else (axis,))
-    return jnp.argmax(x, axis, keepdims=keepdims).astype(dtype)
+def _place_of_extreme(function: str, x: jax.Array, *, axis: int | None, keepdims: bool, dtype: DType) -> jax.Array:
+    nonempty_axes(function, x, None if axis is None else (axis,))
+    return getattr(jnp, function)(x, axis, keepdims=keepdims).astype(dtype)
 
 
-def _argmin(x: jax.Array, *, axis: int | None, keepdims: bool, dtype: DType) -> jax.Array:
-    nonempty_axes("argmin", x, None if axis is None else (axis,))
-    return jnp.argmin(x, axis, keepdims=keepdims).astype(dtype)
-
-
-def argmax(x: ArrayLike, /, *, axis: int | None = None, keepdims: bool = False) -> ArrayLike:
-    """The index of the first largest element along `axis`, or in the flattened array."""
-    axis = None if axis is None else as_int("argmax", "axis", axis)
-    return apply_search(_argmax, x, axis, axis=axis, keepdims=keepdims, dtype=index_dtype())
-
-
-def argmin(x: ArrayLike, /, *, axis: int | None = None, keepdims: bool = False) -> ArrayLike:
-    """The index of the first smallest element along `axis`, or in the flattened array."""
-    axis = None if axis is None else as_int("argmin", "axis", axis)
-    return apply_search(_argmin, x, axis, axis=axis, keepdims=keepdims, dtype=index_dtype())
+def place_of_extreme(function: str, x: ArrayLike, axis: int | None, keepdims: bool) -> ArrayLike:
+    """`argmax` or `argmin`, by name."""
+    axis, formula = None if axis is None else as_int(function, "axis", axis), specialised(_place_of_extreme, function)
+    return apply_search(formula, x, axis, axis=axis, keepdims=keepdims, dtype=index_dtype())
 
 
 def _count_nonzero(x: jax.Array, *, axes: tuple[int, ...] | None, keepdims: bool, dtype: DType) -> jax.Array:

@@ -27,6 +27,7 @@ from apitensor._array.dtypes import (
 )
 from apitensor._array.eager.changing_sizes import summed
 from apitensor._array.eager.dispatch import apply, apply_search
+from apitensor._array.execution import specialised
 from apitensor._array.extremes import restore_nan
 from apitensor._array.integer_parts import exact_total
 from apitensor._array.masked import Masked, reduce_masked
@@ -61,7 +62,7 @@ def nonempty_axes(function: str, x: jax.Array, axes: _Axes) -> tuple[int, ...]:
     return axes
 
 
-def _running(function: str, x: jax.Array, axis: int | None, include_initial: bool, dtype: DType) -> jax.Array:
+def _running(function: str, x: jax.Array, *, axis: int | None, include_initial: bool, dtype: DType) -> jax.Array:
     axis = resolve_only_axis(function, axis, x.ndim)
     scan, initial = (jnp.cumsum, 0) if function == "cumulative_sum" else (jnp.cumprod, 1)
     result = scan(terms(function, x, dtype), axis, working_dtype(dtype)).astype(dtype)
@@ -70,30 +71,10 @@ def _running(function: str, x: jax.Array, axis: int | None, include_initial: boo
     return lax.pad(result, dtype.type(initial), [(int(other == axis), 0, 0) for other in range(x.ndim)])
 
 
-def _cumulative_sum(x: jax.Array, *, axis: int | None, include_initial: bool, dtype: DType) -> jax.Array:
-    return _running("cumulative_sum", x, axis, include_initial, dtype)
-
-
-def _cumulative_prod(x: jax.Array, *, axis: int | None, include_initial: bool, dtype: DType) -> jax.Array:
-    return _running("cumulative_prod", x, axis, include_initial, dtype)
-
-
-def cumulative_sum(
-    x: ArrayLike, /, *, axis: int | None = None, dtype: DTypeLike | None = None, include_initial: bool = False
-) -> ArrayLike:
-    """The running sums along `axis`, after a leading 0 if `include_initial`."""
-    axis = None if axis is None else as_int("cumulative_sum", "axis", axis)
-    dtype = total_dtype("cumulative_sum", x, dtype)
-    return apply(_cumulative_sum, x, axis=axis, include_initial=include_initial, dtype=dtype)
-
-
-def cumulative_prod(
-    x: ArrayLike, /, *, axis: int | None = None, dtype: DTypeLike | None = None, include_initial: bool = False
-) -> ArrayLike:
-    """The running products along `axis`, after a leading 1 if `include_initial`."""
-    axis = None if axis is None else as_int("cumulative_prod", "axis", axis)
-    dtype = total_dtype("cumulative_prod", x, dtype)
-    return apply(_cumulative_prod, x, axis=axis, include_initial=include_initial, dtype=dtype)
+def running(function: str, x: ArrayLike, axis: int | None, dtype: DTypeLike | None, include_initial: bool) -> ArrayLike:
+    """`cumulative_sum` or `cumulative_prod`, by name."""
+    axis, dtype = None if axis is None else as_int(function, "axis", axis), total_dtype(function, x, dtype)
+    return apply(specialised(_running, function), x, axis=axis, include_initial=include_initial, dtype=dtype)
 
 
 def _sum(x: jax.Array, *, axes: _Axes, keepdims: bool, dtype: DType) -> jax.Array:
@@ -124,28 +105,16 @@ def prod(x: ArrayLike, /, *, axis: Axes = None, dtype: DTypeLike | None = None, 
     return apply(_prod, x, axes=as_axes("prod", axis), keepdims=keepdims, dtype=total_dtype("prod", x, dtype))
 
 
-def _max(x: jax.Array, *, axes: _Axes, keepdims: bool) -> jax.Array:
-    axes = nonempty_axes("max", x, axes)
-    return restore_nan(jnp.max(x, axes, keepdims=keepdims), x, axes)
+def _extreme(function: str, x: jax.Array, *, axes: _Axes, keepdims: bool) -> jax.Array:
+    axes = nonempty_axes(function, x, axes)
+    return restore_nan(getattr(jnp, function)(x, axes, keepdims=keepdims), x, axes)
 
 
-def max(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False) -> ArrayLike:
-    """The largest element along `axis`, or NaN if there is one."""
+def extreme(function: str, x: ArrayLike, axis: Axes = None, keepdims: bool = False) -> ArrayLike:
+    """`max` or `min`, by name. It is NaN if there is one."""
     if type(x) is Masked:
-        return reduce_masked("max", x, axis, keepdims)
-    return apply_search(_max, x, axis, axes=as_axes("max", axis), keepdims=keepdims)
-
-
-def _min(x: jax.Array, *, axes: _Axes, keepdims: bool) -> jax.Array:
-    axes = nonempty_axes("min", x, axes)
-    return restore_nan(jnp.min(x, axes, keepdims=keepdims), x, axes)
-
-
-def min(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False) -> ArrayLike:
-    """The smallest element along `axis`, or NaN if there is one."""
-    if type(x) is Masked:
-        return reduce_masked("min", x, axis, keepdims)
-    return apply_search(_min, x, axis, axes=as_axes("min", axis), keepdims=keepdims)
+        return reduce_masked(function, x, axis, keepdims)
+    return apply_search(specialised(_extreme, function), x, axis, axes=as_axes(function, axis), keepdims=keepdims)
 
 
 def _count(x: jax.Array, axes: tuple[int, ...], correction: float) -> float:

@@ -7,30 +7,20 @@ from apitensor._array.arguments.checks import Axes, as_axes, as_count, as_int, r
 from apitensor._array.array import Array
 from apitensor._array.boundary import ArrayLike
 from apitensor._array.eager.dispatch import apply_promoted, apply_search
+from apitensor._array.execution import specialised
 from apitensor._array.masked import Masked, reduce_masked
 from apitensor._standard.precision import rounded_once
 
 
-def _all(x: jax.Array, *, axes: tuple[int, ...] | None, keepdims: bool) -> jax.Array:
-    return jnp.all(x != 0, resolve_axes("all", axes, x.ndim), keepdims=keepdims)
+def _truth(function: str, x: jax.Array, *, axes: tuple[int, ...] | None, keepdims: bool) -> jax.Array:
+    return getattr(jnp, function)(x != 0, resolve_axes(function, axes, x.ndim), keepdims=keepdims)
 
 
-def all(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False) -> ArrayLike:
-    """Whether no element along `axis` is zero or false."""
+def truth(function: str, x: ArrayLike, axis: Axes, keepdims: bool) -> ArrayLike:
+    """`all` or `any`, by name."""
     if type(x) is Masked:
-        return reduce_masked("all", x, axis, keepdims)
-    return apply_search(_all, x, axis, axes=as_axes("all", axis), keepdims=keepdims)
-
-
-def _any(x: jax.Array, *, axes: tuple[int, ...] | None, keepdims: bool) -> jax.Array:
-    return jnp.any(x != 0, resolve_axes("any", axes, x.ndim), keepdims=keepdims)
-
-
-def any(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False) -> ArrayLike:
-    """Whether some element along `axis` is neither zero nor false."""
-    if type(x) is Masked:
-        return reduce_masked("any", x, axis, keepdims)
-    return apply_search(_any, x, axis, axes=as_axes("any", axis), keepdims=keepdims)
+        return reduce_masked(function, x, axis, keepdims)
+    return apply_search(specialised(_truth, function), x, axis, axes=as_axes(function, axis), keepdims=keepdims)
 
 
 @rounded_once
