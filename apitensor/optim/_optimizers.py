@@ -1,7 +1,8 @@
 """The optimisers. Their arguments have optax's names, order and defaults."""
 
+import dataclasses
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Literal, SupportsIndex, TypeAlias, get_args
 
 import jax
@@ -30,6 +31,7 @@ Rounding: TypeAlias = Literal["residual", "stochastic"]
 
 # optax.inject_hyperparams would put a Python int into its state as a traced array, and init must know the bits.
 _FULL_BITS, _FIRST_SEED = np.int32(32), np.int32(0)
+_FLAGS = ("nesterov", "eps_in_sqrt", "centered", "bias_correction", "skip_nonfinite", "maximize")
 _DECAYS = ("b1", "b2", "decay", "momentum")
 _SCHEDULED = ("learning_rate", "weight_decay")
 # For the arguments that concern one moment: which.
@@ -59,9 +61,7 @@ def sgd(
     >>> opt.step(1.0, 2.0, opt.init(1.0))[0].item()
     2.0
     """
-    rule = _rules.Sgd(momentum is not None, as_flag("sgd", "nesterov", nesterov))
-    arguments = {"learning_rate": learning_rate, "momentum": momentum, "accumulator_dtype": accumulator_dtype}
-    return _make("sgd", rule, arguments, clip_norm, skip_nonfinite, maximize, norm_axes, moment_bits, rounding, seed)
+    return _make("sgd", _rules.Sgd, locals())
 
 
 def rmsprop(
@@ -94,13 +94,7 @@ def rmsprop(
     >>> round(opt.step(0.0, 0.1, opt.init(0.0))[0].item(), 4)
     -5.0
     """
-    flags = {"eps_in_sqrt": eps_in_sqrt, "centered": centered, "nesterov": nesterov, "bias_correction": bias_correction}
-    rule = _rules.RmsProp(momentum=momentum is not None, **{x: as_flag("rmsprop", x, flags[x]) for x in flags})
-    arguments = {"learning_rate": learning_rate, "decay": decay, "eps": eps, "momentum": momentum}
-    arguments["initial_scale"] = initial_scale
-    return _make(
-        "rmsprop", rule, arguments, clip_norm, skip_nonfinite, maximize, norm_axes, moment_bits, rounding, seed
-    )
+    return _make("rmsprop", _rules.RmsProp, locals())
 
 
 def adagrad(
@@ -123,19 +117,7 @@ def adagrad(
     >>> round(opt.step(0.0, 4.0, opt.init(0.0))[0].item(), 4)
     -0.8
     """
-    arguments = {"learning_rate": learning_rate, "initial_accumulator_value": initial_accumulator_value, "eps": eps}
-    return _make(
-        "adagrad",
-        _rules.Adagrad(),
-        arguments,
-        clip_norm,
-        skip_nonfinite,
-        maximize,
-        norm_axes,
-        _FULL_BITS,
-        rounding,
-        seed,
-    )
+    return _make("adagrad", _rules.Adagrad, locals())
 
 
 def adam(
@@ -165,20 +147,7 @@ def adam(
     >>> round(opt.step(1.0, 3.0, opt.init(1.0))[0].item(), 4)
     0.75
     """
-    rule = _rules.Adam(as_flag("adam", "nesterov", nesterov))
-    arguments = {"learning_rate": learning_rate, "b1": b1, "b2": b2, "eps": eps, "eps_root": eps_root}
-    return _make(
-        "adam",
-        rule,
-        arguments | {"mu_dtype": mu_dtype},
-        clip_norm,
-        skip_nonfinite,
-        maximize,
-        norm_axes,
-        moment_bits,
-        rounding,
-        seed,
-    )
+    return _make("adam", _rules.Adam, locals())
 
 
 def adamw(
@@ -210,12 +179,7 @@ def adamw(
     >>> params["w"].item(), params["b"].item()
     (0.75, 1.0)
     """
-    rule = _rules.Adam(as_flag("adamw", "nesterov", nesterov))
-    arguments = {"learning_rate": learning_rate, "b1": b1, "b2": b2, "eps": eps, "eps_root": eps_root}
-    arguments |= {"mu_dtype": mu_dtype, "weight_decay": weight_decay}  # type: ignore[dict-item]
-    return _make(
-        "adamw", rule, arguments, clip_norm, skip_nonfinite, maximize, norm_axes, moment_bits, rounding, seed, mask
-    )
+    return _make("adamw", _rules.Adam, locals())
 
 
 def lion(
@@ -242,69 +206,43 @@ def lion(
     >>> opt.step(1.0, -7.0, opt.init(1.0))[0].item()
     1.25
     """
-    arguments = {"learning_rate": learning_rate, "b1": b1, "b2": b2, "mu_dtype": mu_dtype, "weight_decay": weight_decay}
-    return _make(
-        "lion",
-        _rules.Lion(),
-        arguments,
-        clip_norm,
-        skip_nonfinite,
-        maximize,
-        norm_axes,
-        moment_bits,
-        rounding,
-        seed,
-        mask,
-    )
+    return _make("lion", _rules.Lion, locals())
 
 
-def _make(
-    function: str,
-    rule: _rules.Rule,
-    arguments: dict[str, Any],
-    clip_norm: Any,
-    skip_nonfinite: bool,
-    maximize: bool,
-    norm_axes: MeshAxes,
-    moment_bits: SupportsIndex,
-    rounding: Rounding,
-    seed: SupportsIndex,
-    mask: Any = None,
-) -> Optimizer:
-    check_choice(function, "rounding", rounding, get_args(Rounding))
-    checked_seed = as_seed(function, seed)
+def _make(function: str, kind: Any, arguments: Mapping[str, Any]) -> Optimizer:
+    """The optimiser with a rule of this ``kind``, from all the ``arguments`` of its public function."""
+    flags = {name: as_flag(function, name, value) for name, value in arguments.items() if name in _FLAGS}
+    flags["momentum"] = arguments.get("momentum") is not None
+    rule = kind(**{field.name: flags[field.name] for field in dataclasses.fields(kind)})
+    check_choice(function, "rounding", arguments["rounding"], get_args(Rounding))
+    seed, is_stochastic = as_seed(function, arguments["seed"]), arguments["rounding"] == "stochastic"
     numbers, initial_values, dtypes = {}, {}, {}
     for name, value in arguments.items():
-        if value is None and (name == "momentum" or name in _DTYPES):
+        if value is None and name in ("momentum", "clip_norm", *_DTYPES):
             continue
         if name in _DTYPES:
             dtypes[_DTYPES[name]] = as_moment_dtype(function, name, value)
         elif name in _INITIAL_VALUES:
             initial_values[_INITIAL_VALUES[name]] = as_number(function, name, value)
         elif name in _DECAYS:
-            is_corrected = isinstance(rule, _rules.Adam) or getattr(rule, "bias_correction", False)
+            is_corrected = kind is _rules.Adam or flags.get("bias_correction", False)
             of_squares = "nu" in rule.moments and name in ("b2", "decay")
             numbers[name] = as_decay(function, name, value, is_corrected and name != "momentum", of_squares)
             numbers[f"1-{name}"] = 1 - numbers[name]  # In float32, 1 - 0.999 would have four right digits.
-        else:
-            numbers[name] = value if name in _SCHEDULED and callable(value) else as_number(function, name, value)
-    if clip_norm is not None:
-        numbers["clip_norm"] = as_number(function, "clip_norm", clip_norm, most=math.inf)
+        elif name in _SCHEDULED and callable(value):
+            numbers[name] = value
+        elif name in (*_SCHEDULED, "eps", "eps_root", "clip_norm"):
+            numbers[name] = as_number(function, name, value, most=math.inf if name == "clip_norm" else None)
     chosen_dtypes = [name for name in arguments if _DTYPES.get(name) in dtypes]
+    bits = as_moment_bits(function, arguments.get("moment_bits", _FULL_BITS), rule, chosen_dtypes)
     return Optimizer(
         _name=function,
-        _moments=Moments(
-            rule.moments,
-            dtypes,
-            initial_values,
-            as_moment_bits(function, moment_bits, rule, chosen_dtypes),
-            rounding == "residual",
-        ),
+        _moments=Moments(rule.moments, dtypes, initial_values, bits, keeps_residual=not is_stochastic),
         _rule=rule,
         _numbers=numbers,
-        _mask=mask,
-        _skip_nonfinite=as_flag(function, "skip_nonfinite", skip_nonfinite),
-        _maximize=as_flag(function, "maximize", maximize),
-        _norm_axes=as_mesh_axes(function, norm_axes),
-        _seed=checked_seed if rounding == "stochastic" else None,
+        _mask=arguments.get("mask"),
+        _skip_nonfinite=flags["skip_nonfinite"],
+        _maximize=flags["maximize"],
+        _norm_axes=as_mesh_axes(function, arguments["norm_axes"]),
+        _seed=seed if is_stochastic else None,
     )
