@@ -17,7 +17,7 @@ from apitensor._descriptions.fusion import Fusion, Port
 from apitensor._formula.approximation import approximately
 from apitensor._formula.cpu_loops import results_through_xla
 from apitensor._formula.scalar_function import ScalarFunction, trace_scalars
-from apitensor._primitive.definition import Rules, Shape, define_primitive
+from apitensor._primitive.definition import Rules, Shape, define_primitive, jvp_through
 from apitensor._primitive.implementation import implementation
 from apitensor._primitive.sharding import Axes, Labels, is_on_mesh, resized
 from apitensor.nn._choice import why_xla_is_better
@@ -61,10 +61,9 @@ def _shape(*_: Shape, function: ScalarFunction, fusion: Fusion) -> list[Shape]:
 
 
 def _unsupported(*operands: Shape, function: ScalarFunction, fusion: Fusion) -> str | None:
-    from apitensor.pallas.gpu import devices
     from apitensor.pallas.gpu.ptx import elementwise
 
-    return elementwise.why_not_in_kernel(function, *operands, *fusion.results) or devices.why_no_kernels()
+    return elementwise.why_not_in_kernel(function, *operands, *fusion.results)
 
 
 def _kernel(*operands: jax.Array, function: ScalarFunction, fusion: Fusion) -> list[jax.Array]:
@@ -116,13 +115,8 @@ def _tangent_of(function: ScalarFunction, moving: tuple[bool, ...], inexact: tup
     """From the arguments and the tangents of the ``moving`` ones to the tangents of the ``inexact`` results."""
 
     def tangent(*values: jax.Array) -> Any:
-        arguments, tangents = values[: len(moving)], values[len(moving) :]
-        fixed = _chosen(_negated(moving), arguments)
-
-        def of_moving(*values: jax.Array) -> Any:
-            return _chosen(inexact, function.results(*_merged(moving, values, fixed)))
-
-        return jax.jvp(of_moving, _chosen(moving, arguments), tangents)[1]
+        tangents = _merged(moving, values[len(moving) :], [None] * len(moving))
+        return jvp_through(lambda *x: _chosen(inexact, function.results(*x)), values[: len(moving)], tangents)[1]
 
     dtypes = function.argument_dtypes
     with function.at_full_width():

@@ -62,7 +62,7 @@ class Norm(RowwiseWithKernel):
     def kernel(self, *operands: Any) -> Arrays:
         from apitensor.pallas.nn import norms
 
-        return norms.forward(self.name, self.formula, Operands(*operands[:-1]), operands[-1])
+        return norms.norm(self.name, self.formula, Operands(*operands[:-1]), operands[-1])
 
     def slower(self, rows: int) -> str | None:
         return _why_xla_is_better(self.formula, is_gradient=False)
@@ -100,7 +100,7 @@ class _NormGradient(RowwiseWithKernel):
     def kernel(self, *operands: Any) -> Arrays:
         from apitensor.pallas.nn import norms
 
-        return norms.backward(self.name, self.formula, Operands(*operands[:-1]), operands[-1], self.sums)
+        return norms.norm(self.name, self.formula, Operands(*operands[:-1]), operands[-1], self.sums)
 
     def slower(self, rows: int) -> str | None:
         return _why_xla_is_better(self.formula, is_gradient=True)

@@ -17,8 +17,10 @@ import jax.numpy as jnp
 
 from apitensor._array.dtypes import WIDE, float64
 from apitensor._formula.scalar_function import without_mesh
-from apitensor._primitive.definition import Rules, Shape, define_primitive, jvp_through
+from apitensor._primitive.definition import Shape, jvp_through
 from apitensor._primitive.sharding import Axes
+from apitensor._primitive.trees import define_on_trees
+from apitensor.pallas.gpu.devices import why_no_kernels
 
 Flags = tuple[bool, ...]
 Arrays = Sequence[Any]  # with None for an operand or a result that is absent, and for a tangent that is zero
@@ -112,102 +114,76 @@ class _Gradient(_Derivative):
         return _spread(self.wanted, jax.vjp(of_wanted, *itertools.compress(primals, self.wanted))[1](tuple(cotangents)))
 
 
-def apply(operation: Rowwise, *operands: Any) -> Arrays:
-    call = _Call(operation, _are_present(operands))
-    bind = _primitive(operation.name, isinstance(operation, RowwiseWithKernel), operation.loops_over_rows())
-    arrays = _present(operands)
-    return _spread(_are_present(call.result_shapes(arrays)), bind(*arrays, call=call))
+def apply(rowwise: Rowwise, *operands: Any) -> Arrays:
+    bind = _primitive(rowwise.name, isinstance(rowwise, RowwiseWithKernel), rowwise.loops_over_rows())
+    return _spread([x is not None for x in _result_shapes(rowwise, operands)], bind(*operands, rowwise=rowwise))
 
 
-def _are_present(arrays: Arrays) -> Flags:
-    return tuple(x is not None for x in arrays)
-
-
-def _present(arrays: Arrays) -> list[Any]:
-    return [x for x in arrays if x is not None]
-
-
-def _spread(flags: Flags, items: Arrays) -> list[Any]:
+def _spread(flags: Sequence[bool], items: Arrays) -> list[Any]:
     """The items in the places that are flagged, and None in the others."""
     remaining = iter(items)
     return [next(remaining) if flag else None for flag in flags]
 
 
+def _where_present(items: Arrays, arrays: Arrays) -> list[Any]:
+    return [item for item, x in zip(items, arrays, strict=True) if x is not None]
+
+
+def _shapes(arrays: Arrays) -> Arrays:
+    return jax.tree.map(lambda x: Shape(x.shape, x.dtype), tuple(arrays))
+
+
+def _result_shapes(rowwise: Rowwise, operands: Arrays) -> Arrays:
+    return _traced_shapes(rowwise, _shapes(operands))
+
+
 @functools.lru_cache(maxsize=_CACHED_SHAPES)
-def _result_shapes(operation: Rowwise, *operands: Shape | None) -> Arrays:
-    with without_mesh(), jax.enable_x64(any(x.dtype in WIDE for x in _present(operands))):
-        return jax.tree.map(lambda x: Shape(x.shape, x.dtype), jax.eval_shape(operation.xla, *operands))
+def _traced_shapes(rowwise: Rowwise, operands: Arrays) -> Arrays:
+    with without_mesh(), jax.enable_x64(any(x.dtype in WIDE for x in jax.tree.leaves(operands))):
+        return _shapes(jax.eval_shape(rowwise.xla, *operands))
 
 
-@dataclasses.dataclass(frozen=True)
-class _Call:
-    """The rules of a primitive, whose operands and results are those of the operation that are present."""
+def _kernel(*operands: Any, rowwise: RowwiseWithKernel, members: int) -> list[jax.Array]:
+    is_empty = any(x.size == 0 for x in jax.tree.leaves(operands))
+    return jax.tree.leaves((rowwise.xla if is_empty else rowwise.kernel)(*operands))
 
-    operation: Any
-    present: Flags
 
-    def result_shapes(self, operands: Arrays) -> Arrays:
-        return _result_shapes(self.operation, *_spread(self.present, [Shape(x.shape, x.dtype) for x in operands]))
+def _unsupported(*operands: Shape | None, **_: Any) -> str | None:
+    is_wide = any(x.dtype == float64 for x in jax.tree.leaves(operands))
+    return "the kernel takes bfloat16, float16 and float32, not float64" if is_wide else why_no_kernels()
 
-    def shape(self, *operands: Shape) -> list[Shape]:
-        return _present(self.result_shapes(operands))
 
-    def xla(self, *operands: jax.Array) -> list[jax.Array]:
-        return _present(self.operation.xla(*_spread(self.present, operands)))
+def _jvp(operands: Arrays, tangents: Arrays, *, rowwise: Rowwise) -> tuple[list[Any], list[Any]]:
+    results, changes = rowwise.jvp(operands, tangents)
+    return jax.tree.leaves(results), _where_present(changes, results)
 
-    def kernel(self, *operands: jax.Array) -> list[jax.Array]:
-        if any(x.size == 0 for x in operands):
-            return self.xla(*operands)
-        return _present(self.operation.kernel(*_spread(self.present, operands)))
 
-    def unsupported(self, *operands: Shape) -> str | None:
-        from apitensor.pallas.gpu.devices import why_no_kernels
+def _transpose(cotangents: Arrays, operands: Arrays, *, rowwise: Rowwise) -> list[Any]:
+    cotangents = _spread([x is not None for x in _result_shapes(rowwise, operands)], cotangents)
+    pairs = zip(rowwise.transpose(operands, cotangents), operands, strict=True)
+    return [gradient.astype(x.dtype) if isinstance(x, Shape) else None for gradient, x in pairs if x is not None]
 
-        if any(x.dtype == float64 for x in operands):
-            return "the kernel takes bfloat16, float16 and float32, not float64"
-        return why_no_kernels()
 
-    def slower(self, first: Shape, members: int) -> str | None:
-        return self.operation.slower(members * math.prod(first.shape[: self.operation.rank]))
+def _axes(*operands: Shape | None, rowwise: Rowwise) -> Axes:
+    def labels(arrays: Arrays, has_rows: Flags) -> list[tuple[int | None, ...]]:
+        present = zip(jax.tree.leaves(arrays), _where_present(has_rows, arrays), strict=True)
+        return [tuple(i if flag and i < rowwise.rank else None for i in range(x.ndim)) for x, flag in present]
 
-    def jvp(self, operands: Arrays, tangents: Arrays) -> tuple[list[Any], list[Any]]:
-        results, changes = self.operation.jvp(_spread(self.present, operands), _spread(self.present, tangents))
-        return _present(results), list(itertools.compress(changes, _are_present(results)))
-
-    def transpose(self, cotangents: Arrays, operands: Arrays) -> list[Any]:
-        cotangents = _spread(_are_present(self.result_shapes(operands)), cotangents)
-        gradients = self.operation.transpose(_spread(self.present, operands), cotangents)
-        pairs = zip(itertools.compress(gradients, self.present), operands, strict=True)
-        return [gradient.astype(x.dtype) if isinstance(x, Shape) else None for gradient, x in pairs]
-
-    def axes(self, *operands: Shape) -> Axes:
-        def labels(arrays: Arrays, has_rows: Flags) -> list[tuple[int | None, ...]]:
-            return [
-                tuple(axis if flag and axis < self.operation.rank else None for axis in range(x.ndim))
-                for x, flag in zip(arrays, has_rows, strict=True)
-                if x is not None
-            ]
-
-        sides = _spread(self.present, operands), self.result_shapes(operands)
-        return Axes(*map(labels, sides, self.operation.has_rows()))
+    return Axes(*map(labels, (operands, _result_shapes(rowwise, operands)), rowwise.has_rows()))
 
 
 @functools.cache
 def _primitive(name: str, has_kernel: bool, has_loops: bool) -> Callable[..., Any]:
-    def rule(method: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *arguments, call, members=1: method(call, *arguments)
-
-    rules = Rules(
-        shape=rule(_Call.shape),
-        xla=rule(_Call.xla),
-        kernel=rule(_Call.kernel) if has_kernel else None,
-        jvp=rule(_Call.jvp),
-        transpose=rule(_Call.transpose),
-        unsupported=rule(_Call.unsupported),
-        slower=lambda *operands, call, members: call.slower(operands[0], members),
-        axes=rule(_Call.axes),
-        multiple_results=True,
+    return define_on_trees(
+        name,
+        shape=lambda *operands, rowwise: jax.tree.leaves(_result_shapes(rowwise, operands)),
+        xla=lambda *operands, rowwise, members: jax.tree.leaves(rowwise.xla(*operands)),
+        kernel=_kernel if has_kernel else None,
+        jvp=_jvp,
+        transpose=_transpose,
+        unsupported=_unsupported,
+        slower=lambda x, *_, rowwise, members: rowwise.slower(members * math.prod(x.shape[: rowwise.rank])),
+        axes=_axes,
         counts_members=True,
         has_loops=has_loops,
     )
-    return define_primitive(name, rules)

@@ -24,13 +24,9 @@ def _shape(*operands: Shape, plan: Plan, function: ScalarFunction, dtype: DType)
 
 
 def _unsupported(*operands: Shape, members: int, **params: Any) -> str | None:
-    from apitensor.pallas.gpu import devices
     from apitensor.pallas.gpu.ptx import elementwise
 
-    return (
-        elementwise.why_not_in_kernel(params["function"], *operands, _shape(*operands, **params))
-        or devices.why_no_kernels()
-    )
+    return elementwise.why_not_in_kernel(params["function"], *operands, _shape(*operands, **params))
 
 
 def _kernel(*operands: jax.Array, function: ScalarFunction, **params: Any) -> jax.Array:

@@ -22,13 +22,12 @@ from jax import lax
 
 from apitensor._arithmetic import Index, ceil_div, quotient
 from apitensor._descriptions.cross_entropy import IGNORED, CrossEntropy, exponential, gradient
-from apitensor._formula.approximation import approximately
 from apitensor.pallas.gpu.devices import current_gpu
 from apitensor.pallas.gpu.grid import InPlace
 from apitensor.pallas.gpu.ptx.assembly import THREADS, Shape
 from apitensor.pallas.gpu.ptx.barriers import no_unroll, sync_threads, wait_for_own_copies
 from apitensor.pallas.gpu.ptx.buffer import Buffer, Shared
-from apitensor.pallas.gpu.ptx.elementwise import convert, map_elements
+from apitensor.pallas.gpu.ptx.elementwise import convert, map_approximately, map_elements
 from apitensor.pallas.gpu.ptx.launch import launch
 from apitensor.pallas.gpu.ptx.registers import VECTOR_BYTES, full, strided_iota, thread_index, where
 from apitensor.pallas.gpu.reductions import REDUCTION_SCRATCH, reduce_across, thread_reduce
@@ -79,8 +78,8 @@ def _kept_part(classes: int, dtype: Any) -> Shared:
     return Shared((min(ceil_div(classes * dtype.itemsize, piece), room // piece) * piece // dtype.itemsize,), dtype)
 
 
-def _each(function: Callable[..., Any], *arguments: Any) -> Any:
-    return map_elements(approximately(function), *arguments)
+def _rescaled_sum(new: jax.Array, old: jax.Array, old_peak: jax.Array, peak: jax.Array) -> jax.Array:
+    return new + old * exponential(old_peak, peak)
 
 
 class _Running(NamedTuple):
@@ -140,15 +139,12 @@ class _Row:
     def _seen(self, running: _Running, logits: jax.Array, mask: jax.Array, picked: jax.Array) -> _Running:
         logits = convert(logits, jnp.float32)
         peak = map_elements(lax.max, running.peak, thread_reduce(lax.max, logits))
-        total = thread_reduce(lax.add, _each(exponential, logits, peak))
-        total = _each(
-            lambda new, old, *peaks: new + old * exponential(*peaks), total, running.total, running.peak, peak
-        )
+        total = thread_reduce(lax.add, map_approximately(exponential, logits, peak))
+        total = map_approximately(_rescaled_sum, total, running.total, running.peak, peak)
         if running.gaps is None:
             return _Running(peak, total, None)
-        return _Running(
-            peak, total, running.gaps + thread_reduce(lax.add, _each(self.formula.gap, logits, picked), mask)
-        )
+        gaps = thread_reduce(lax.add, map_approximately(self.formula.gap, logits, picked), mask)
+        return _Running(peak, total, running.gaps + gaps)
 
     def run(self, smoothing: Any, weight: Any, losses: Buffer, scratch: Buffer) -> None:
         formula, row, one = self.formula, self.row, (1, THREADS, 1)
@@ -170,18 +166,20 @@ class _Row:
 
             running = self._over_pieces(see, running, kept=kept)
         (peak,) = reduce_across(lax.max, [running.peak], THREADS, scratch)
-        total = _each(lambda total, *peaks: total * exponential(*peaks), running.total, running.peak, peak)
+        total = map_approximately(lambda total, *peaks: total * exponential(*peaks), running.total, running.peak, peak)
         total, *gaps = reduce_across(lax.add, jax.tree.leaves([total, running.gaps]), THREADS, scratch)
-        loss = _each(formula.loss, self.label, peak, total, picked, gaps[0] if gaps else None, smoothing)
+        loss = map_approximately(formula.loss, self.label, peak, total, picked, gaps[0] if gaps else None, smoothing)
         losses.store(row, value=loss, mask=is_first)
         if weight is not None:
-            self._write(peak, _each(formula.slopes, self.label, total, weight, smoothing), edges, column, picked)
+            self._write(
+                peak, map_approximately(formula.slopes, self.label, total, weight, smoothing), edges, column, picked
+            )
 
     def _write(self, peak: jax.Array, slopes: Any, edges: jax.Array, column: jax.Array, picked: jax.Array) -> None:
         out, row, classes = self.out.used_once(), self.row, self.formula.classes
 
         def gradient_at(logits: jax.Array, *is_label: jax.Array) -> jax.Array:
-            return convert(_each(gradient, logits, peak, slopes, *is_label), out.dtype)
+            return convert(map_approximately(gradient, logits, peak, slopes, *is_label), out.dtype)
 
         for kept in False, True:
 

@@ -24,12 +24,11 @@ from jax import lax
 
 from apitensor._arithmetic import Index, all_of, ceil_div, power_of_two_from, quotient
 from apitensor._descriptions.norms import NormFormula, Operands
-from apitensor._formula.approximation import approximately
 from apitensor.pallas.gpu.devices import current_gpu
 from apitensor.pallas.gpu.ptx.assembly import THREADS, Shape
 from apitensor.pallas.gpu.ptx.barriers import no_unroll, sync_threads
 from apitensor.pallas.gpu.ptx.buffer import Buffer, Shared
-from apitensor.pallas.gpu.ptx.elementwise import map_elements
+from apitensor.pallas.gpu.ptx.elementwise import map_approximately, map_elements
 from apitensor.pallas.gpu.ptx.launch import launch
 from apitensor.pallas.gpu.ptx.registers import VECTOR_BYTES, broadcast, full, permute_registers, steps_and_threads
 from apitensor.pallas.gpu.reductions import REDUCTION_SCRATCH, reduce_across, thread_reduce
@@ -62,18 +61,18 @@ class _Tiling(NamedTuple):
         return self.steps * self.length // length, THREADS, length
 
 
-def _tiling(formula: NormFormula, most_elements: int) -> _Tiling:
+def _tiling(formula: NormFormula, is_gradient: bool) -> _Tiling:
     length = math.gcd(formula.width, VECTOR_BYTES // formula.dtype.itemsize)
     vectors = formula.width // length
     across = min(THREADS, power_of_two_from(max(ceil_div(vectors, _STEPS), min(vectors, _FEWEST_THREADS))))
     steps = ceil_div(vectors, across)
-    if steps <= _MOST_STEPS and steps * length <= most_elements:
+    if steps <= _MOST_STEPS and steps * length <= (_MOST_GRADIENT_ELEMENTS if is_gradient else _MOST_ELEMENTS):
         return _Tiling(length, across, steps, 1)
     return _Tiling(length, THREADS, _STEPS, ceil_div(vectors, THREADS * _STEPS))
 
 
 def holds_a_row(formula: NormFormula, is_gradient: bool) -> bool:
-    return _tiling(formula, _MOST_GRADIENT_ELEMENTS if is_gradient else _MOST_ELEMENTS).pieces == 1
+    return _tiling(formula, is_gradient).pieces == 1
 
 
 def _blocks_per_sm(formula: NormFormula, tiling: _Tiling, operands: Operands) -> int:
@@ -85,34 +84,11 @@ def _blocks_per_sm(formula: NormFormula, tiling: _Tiling, operands: Operands) ->
     return 4 if is_light and elements <= 24 else 3
 
 
-def forward(name: str, formula: NormFormula, operands: Operands, eps: jax.Array) -> list[Any]:
-    return _run(name, formula.forward, formula, operands, eps, (True, formula.returns_sum), (), _MOST_ELEMENTS)
-
-
-def backward(name: str, formula: NormFormula, operands: Operands, eps: jax.Array, sums: tuple[bool, bool]) -> list[Any]:
-    return _run(
-        name,
-        functools.partial(formula.backward, sums=sums),
-        formula,
-        operands,
-        eps,
-        (True,),
-        sums,
-        _MOST_GRADIENT_ELEMENTS,
-    )
-
-
-def _run(
-    name: str,
-    passes: Callable[..., Any],
-    formula: NormFormula,
-    operands: Operands,
-    eps: jax.Array,
-    has_result: Sequence[bool],
-    has_sum: Sequence[bool],
-    most_elements: int,
-) -> list[Any]:
-    shape, width, tiling = operands.x.shape, formula.width, _tiling(formula, most_elements)
+def norm(name: str, formula: NormFormula, operands: Operands, eps: jax.Array, has_sum: Any = ()) -> list[Any]:
+    """With ``has_sum``, the gradient: its two flags ask for those of the scale and of the offset too."""
+    passes = functools.partial(formula.backward, sums=has_sum) if has_sum else formula.forward
+    has_result = (True,) if has_sum else (True, formula.returns_sum)
+    shape, width, tiling = operands.x.shape, formula.width, _tiling(formula, is_gradient=bool(has_sum))
     rows = math.prod(shape[:-1])
     tiles = ceil_div(rows, tiling.height)
     blocks = min(tiles, current_gpu().sms * _blocks_per_sm(formula, tiling, operands)) if any(has_sum) else tiles
@@ -208,7 +184,7 @@ class _Tile:
         """ptxas drops the loads that a pass does not use."""
         scale, offset = self._load((self._block.operands.scale, self._block.operands.offset), piece)
         values = self._held or self._load(self._matrices, piece, self._row)
-        return map_elements(approximately(function), values._replace(scale=scale, offset=offset), *statistics)
+        return map_approximately(function, values._replace(scale=scale, offset=offset), *statistics)
 
     def prefetch(self, rows_ahead: int) -> None:
         (column, inside), row = self._block.columns(0), self._row + rows_ahead
@@ -216,7 +192,7 @@ class _Tile:
             matrix.prefetch(row, column, mask=all_of(inside, row < self._count))
 
     def each(self, function: Callable[..., Any], *statistics: Any) -> Any:
-        return map_elements(approximately(function), *statistics)
+        return map_approximately(function, *statistics)
 
     def max(self, terms: Callable[..., Any], *statistics: Any) -> Sequence[jax.Array]:
         return self._reduce(lax.max, terms, statistics)

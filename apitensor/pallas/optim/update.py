@@ -18,10 +18,9 @@ import numpy as np
 from jax import lax
 
 from apitensor._arithmetic import quotient
-from apitensor._formula.approximation import approximately
 from apitensor.pallas.gpu.grid import InPlace, Shape
 from apitensor.pallas.gpu.ptx.buffer import Buffer
-from apitensor.pallas.gpu.ptx.elementwise import map_elements
+from apitensor.pallas.gpu.ptx.elementwise import map_approximately, map_elements
 from apitensor.pallas.gpu.ptx.multi_tensor import TensorBlock, TensorList, launch_multi_tensor
 from apitensor.pallas.gpu.ptx.registers import broadcast, element_iota, full, split, where
 from apitensor.pallas.gpu.reductions import warp_reduce
@@ -45,7 +44,7 @@ class _Elements:
     sharing: int
 
     def each(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return map_elements(approximately(function), *arguments)  # The rules divide only by roots, which are in range.
+        return map_approximately(function, *arguments)  # The rules divide only by roots, which are in range.
 
     def positions(self) -> jax.Array:
         return broadcast(self.tile.starts, self.tile.length) + element_iota(self.tile.shape)

@@ -14,12 +14,11 @@ from jax import lax
 
 from apitensor._array.dtypes import HALF
 from apitensor._descriptions.segment_formula import SegmentFormula, Terms
-from apitensor._formula.approximation import approximately
 from apitensor.pallas.gpu.grid import Shape
 from apitensor.pallas.gpu.ptx.assembly import THREADS
 from apitensor.pallas.gpu.ptx.barriers import wait_for_own_copies
 from apitensor.pallas.gpu.ptx.buffer import Buffer, Shared
-from apitensor.pallas.gpu.ptx.elementwise import map_elements
+from apitensor.pallas.gpu.ptx.elementwise import map_approximately, map_elements
 from apitensor.pallas.gpu.ptx.launch import launch
 from apitensor.pallas.gpu.ptx.registers import broadcast, full, split, strided_iota, where
 from apitensor.pallas.gpu.reductions import block_reduce
@@ -51,7 +50,8 @@ Add = Callable[[Source, jax.Array], jax.Array]  # (source, a thread's total) -> 
 class Evaluator:
     def __init__(self, formula: SegmentFormula, teams: Teams, dtype: Any) -> None:
         self.formula, self.teams = formula, teams
-        self._is_approximate = dtype in HALF and formula.weigh is not None  # A 16-bit softmax takes the fast exp.
+        # A 16-bit softmax takes the fast exp.
+        self._apply = map_approximately if dtype in HALF and formula.weigh is not None else map_elements
 
     def scratch(self, values: Sequence[jax.Array] = (), *, writes: bool = False) -> Scratch:
         """There is a stash only if ``values`` are read twice: for a second reduction, or to write rows."""
@@ -92,9 +92,6 @@ class Evaluator:
         stashed = len(source.stash[0]) // (THREADS * length) if source.stash else 0
         state = walk(functools.partial(visit, False), state, backwards, (stashed, None))
         return walk(functools.partial(visit, True), state, between=(0, stashed)) if stashed else state
-
-    def _apply(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return map_elements(approximately(function) if self._is_approximate else function, *arguments)
 
     def load(self, sources: Sequence[Buffer], team: Team, row: jax.Array, mask: jax.Array) -> list[jax.Array]:
         return [x.load(row, team.column, mask=mask, length=self.teams.length) for x in sources]

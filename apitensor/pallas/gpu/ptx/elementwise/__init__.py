@@ -13,8 +13,9 @@ import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from apitensor._array.dtypes import KINDS, bool_
+from apitensor._formula.approximation import approximately
 from apitensor._formula.scalar_function import Apply, ScalarFunction, equations, replay, types_in
-from apitensor.pallas.gpu.devices import interpreting
+from apitensor.pallas.gpu.devices import interpreting, why_no_kernels
 from apitensor.pallas.gpu.grid import Shape
 from apitensor.pallas.gpu.ptx.assembly import inline_mlir
 from apitensor.pallas.gpu.ptx.elementwise import instructions
@@ -24,7 +25,7 @@ _DTYPES = frozenset((bool_, *KINDS["integral"], *KINDS["real floating"]))
 
 
 def why_not_in_kernel(function: ScalarFunction, *arrays: Any) -> str | None:
-    """Why a kernel cannot take this function, or one of the arrays that it reads or writes. None if it can."""
+    """Why no kernel can run this function here, on the arrays that it reads and writes. None if one can."""
     for x in arrays:
         if x.dtype not in _DTYPES:
             return f"the kernel takes bool, integer and real dtypes, not {x.dtype}"
@@ -33,7 +34,7 @@ def why_not_in_kernel(function: ScalarFunction, *arrays: Any) -> str | None:
     for equation in equations(function.jaxpr):
         if not _is_known(equation):
             return f"{function.name} uses {equation.primitive.name}, which the kernel cannot lower"
-    return None
+    return why_no_kernels()
 
 
 def _is_known(equation: JaxprEqn) -> bool:
@@ -60,6 +61,11 @@ def map_elements(function: Callable[..., Any], *arguments: Any) -> Any:
         scalars = jax.tree.map(lambda x: Shape((), x.dtype), arguments)
         traced, results = jax.make_jaxpr(function, return_shape=True)(*scalars)
         return jax.tree.unflatten(jax.tree.structure(results), _evaluate(traced.jaxpr, jax.tree.leaves(arguments)))
+
+
+def map_approximately(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`map_elements` with the GPU's fast instructions."""
+    return map_elements(approximately(function), *arguments)
 
 
 def convert(x: jax.Array, dtype: Any) -> jax.Array:
