@@ -244,6 +244,10 @@ def never_scalar(result: Any) -> Any:
     return result
 
 
+def is_array(x: Any) -> bool:
+    return isinstance(x, Array)
+
+
 def is_window(x: Any) -> bool:
     """Whether `x` is a view of only some elements of its base. Any other is its base, at most in another order."""
     return type(x) is Array and x._view is not None and x.size < x._view.base.size

@@ -6,20 +6,16 @@ from typing import Any
 
 import jax
 
-from apitensor._array.array import Array, wrap, wrap_result
+from apitensor._array.array import is_array, wrap, wrap_result
 from apitensor._array.boundary import unwrap
-
-
-def _is_array(node: Any) -> bool:
-    return isinstance(node, Array)
 
 
 def _with_own_handles(argument: Any) -> Any:
     """`argument` with a new handle for each `Array` in it. Without one it is passed as the very same object."""
-    leaves, structure = jax.tree.flatten(argument, is_leaf=_is_array)
-    if not any(map(_is_array, leaves)):
+    leaves, structure = jax.tree.flatten(argument, is_leaf=is_array)
+    if not any(map(is_array, leaves)):
         return argument
-    return jax.tree.unflatten(structure, [wrap(unwrap(leaf)) if _is_array(leaf) else leaf for leaf in leaves])
+    return jax.tree.unflatten(structure, [wrap(unwrap(leaf)) if is_array(leaf) else leaf for leaf in leaves])
 
 
 def value_and_grad(
@@ -52,7 +48,7 @@ def value_and_grad(
                     f"fun returned {type(result).__name__}; with has_aux=True it must return a pair (value, aux)"
                 )
             value, aux = result if has_aux else (result, None)
-            gave_array = _is_array(value)
+            gave_array = is_array(value)
             return unwrap(value), aux
 
         differentiated = jax.value_and_grad(unwrapped, argnums, True, holomorphic, allow_int)

@@ -7,17 +7,13 @@ import jax
 import numpy as np
 
 from apitensor._array.arguments.intake import is_tracer, peek_array
-from apitensor._array.array import Array
+from apitensor._array.array import Array, is_array
 from apitensor._array.boundary import unwrap
 from apitensor._array.dtypes import SCALAR_RANKS, WIDE, index_dtype
 from apitensor._array.execution import data_dependent_shape
 from apitensor._standard.conversion import asarray, from_numbers
 
 LISTS = (list, tuple, range)
-
-
-def is_array(x: Any) -> bool:
-    return isinstance(x, Array)
 
 
 def holds_array(tree: Any) -> bool:

@@ -11,13 +11,13 @@ from typing import Annotated, Any, Concatenate, ParamSpec, TypeAlias, TypeVar, c
 import jax
 
 from apitensor._array.arguments.intake import as_operand, is_tracer, promoted_dtype
-from apitensor._array.array import Array
+from apitensor._array.array import Array, is_array
 from apitensor._array.boundary import unwrap
-from apitensor._array.dtypes import HALF, REAL, WIDE, DType, as_dtype, float32, promote_with_scalar, working_dtype
+from apitensor._array.dtypes import HALF, REAL, DType, float32, promote_with_scalar, working_dtype
 from apitensor._array.eager.dispatch import apply
 from apitensor._array.execution import named
 from apitensor._array.masked import Masked, under_mask
-from apitensor._numpy.lists import LISTS, as_arrays, holds_array, is_array, listed_as_arrays
+from apitensor._numpy.lists import LISTS, as_arrays, holds_array, listed_as_arrays
 from apitensor._standard.conversion import asarray
 
 Data: TypeAlias = Annotated[Any, "an array, a number or a nested list"]
@@ -109,16 +109,19 @@ def _kinds(function: Callable[..., Any]) -> dict[str, Any]:
     return {name: kind for name, kind in function.__annotations__.items() if any(kind is one for one in _KINDS)}
 
 
-def _binding(function: Callable[..., Any]) -> Callable[..., inspect.BoundArguments]:
+def _binding(function: Callable[..., Any]) -> Callable[..., tuple[inspect.BoundArguments, list[str]]]:
+    """From the arguments of a call to their parameters, and the names of those that got an array."""
     signature = functools.cache(lambda: inspect.signature(function))  # Finding them all would slow the import.
+    kinds = _kinds(function)
 
-    def bind(*args: Any, **kwargs: Any) -> inspect.BoundArguments:
+    def bind(*args: Any, **kwargs: Any) -> tuple[inspect.BoundArguments, list[str]]:
         try:
             call = signature().bind(*args, **kwargs)
         except TypeError as error:
             raise TypeError(f"{function.__name__}: {error}") from None
         call.apply_defaults()
-        return call
+        parameters = call.signature.parameters
+        return call, [key for key in kinds if call.arguments[key] is not None or parameters[key].default is not None]
 
     return bind
 
@@ -128,12 +131,12 @@ def on_arrays(function: Callable[_P, Any]) -> Callable[_P, Any]:
 
     It gets an `Array` for each `Data` that is not None. Its result is written into `out`, if it has that parameter.
     """
-    name, kinds, bind = function.__name__, _kinds(function), _binding(function)
+    name, bind = function.__name__, _binding(function)
 
     @functools.wraps(function)
     def public(*args: Any, **kwargs: Any) -> Any:
-        given = (call := bind(*args, **kwargs)).arguments
-        names = [key for key in kinds if given[key] is not None or call.signature.parameters[key].default is not None]
+        call, names = bind(*args, **kwargs)
+        given = call.arguments
         for key, x in zip(names, as_arrays(name, *map(given.get, names)), strict=True):
             given[key] = x if is_array(x) else asarray(x)
         return like(stored(name, function(*call.args, **call.kwargs), given.get("out")), (args, kwargs))
@@ -153,35 +156,31 @@ def one_program(function: Callable[_P, Any]) -> Callable[_P, Any]:
     """
     name, kinds, bind = function.__name__.lstrip("_"), _kinds(function), _binding(function)
 
-    def formula(*operands: jax.Array, names: tuple[str, ...], options: Any, common: DType | None, dtype: Any) -> Any:
+    def formula(*operands: jax.Array, names: tuple[str, ...], options: Any, dtype: DType | None) -> Any:
         given = dict(options)
         for key, x in zip(names, operands, strict=True):
-            given[key] = x if common is None or kinds[key] is Data else x.astype(working_dtype(common))
+            given[key] = x if dtype is None or kinds[key] is Data else x.astype(working_dtype(dtype))
         call = inspect.BoundArguments(inspect.signature(function), given)
         with jax.default_matmul_precision("highest"):
             result = function(*call.args, **call.kwargs)
-        if common not in HALF or given.get("dtype") is not None:
+        if dtype not in HALF:
             return result
-        return jax.tree.map(lambda part: part.astype(common) if part.dtype == float32 else part, result)
+        return jax.tree.map(lambda part: part.astype(dtype) if part.dtype == float32 else part, result)
 
     @functools.wraps(function)
     def public(*args: Any, **kwargs: Any) -> Any:
-        given = (call := bind(*args, **kwargs)).arguments
-        out = given.pop("out", None)
-        names = [key for key in kinds if given[key] is not None or call.signature.parameters[key].default is not None]
+        call, names = bind(*args, **kwargs)
+        given, out = call.arguments, call.arguments.pop("out", None)
         arrays = dict(zip(names, listed_as_arrays(*map(given.pop, names)), strict=True))
         common = None
         if promoted := [key for key in names if kinds[key] is not Data]:
             common = promoted_dtype(name, *map(arrays.get, promoted))
             common = promote_with_scalar(common, REAL) if kinds[promoted[0]] is Floating else common
             arrays |= {key: as_operand(name, arrays[key], working_dtype(common)) for key in promoted}
-        if (dtype := given.get("dtype")) is not None:
-            dtype = given["dtype"] = as_dtype(name, dtype)
         options = tuple((key, _hashable(value)) for key, value in given.items())
         options += (("out", None),) if "out" in call.signature.parameters else ()
-        widest = dtype if dtype in WIDE else common  # by which `apply` knows to keep 64 bits
         operands = as_arrays(name, *arrays.values())
-        result = apply(formula, *operands, names=tuple(names), options=options, common=common, dtype=widest)
+        result = apply(formula, *operands, names=tuple(names), options=options, dtype=common)
         return stored(name, result, out)
 
     formula.__name__ = name

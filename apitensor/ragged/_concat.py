@@ -12,6 +12,7 @@ from apitensor._array.dtypes import float32
 from apitensor.ragged._quantized.quantized import Quantized
 from apitensor.ragged._ragged import Ragged
 from apitensor.ragged._segments import editing, within
+from apitensor.ragged._sources import check_rows_alike
 
 _Sequences = TypeVar("_Sequences", Ragged, Quantized)
 
@@ -43,6 +44,7 @@ def concat(parts: Iterable[_Sequences], *, axis: int = 0, capacity: int | None =
             )
     if isinstance(first, Ragged):
         rows = [part._rows("concat", f"the offsets of parts[{index}]") for index, part in enumerate(parts)]
+        check_rows_alike("concat", [(f"parts[{index}]", part.values) for index, part in enumerate(rows)])
         return Ragged._of((within.join if axis else editing.concat)(rows, capacity), *(part._values for part in parts))
     for index, part in enumerate(parts):
         if (part.bits, part.width) != (first.bits, first.width):

@@ -53,15 +53,6 @@ def check_count(function: str, what: str, count: int) -> None:
         )
 
 
-def check_rows_alike(function: str, argument: str, parts: Sequence[Any]) -> None:
-    for index, part in enumerate(parts):
-        if part.shape[1:] != parts[0].shape[1:]:
-            raise ValueError(
-                f"{function}: {argument}[{index}] has rows of shape {part.shape[1:]} and {argument}[0] of "
-                f"{parts[0].shape[1:]}; all rows must have one shape"
-            )
-
-
 def dtype_of_rows(parts: Sequence[Any]) -> DType:
     """What these arrays promote to. One with no rows has no say, since `jnp.array([])` is float32 by mere default."""
     return common_dtype(*([part for part in parts if len(part)] or parts))

@@ -73,13 +73,17 @@ def as_parts(function: str, labels: Sequence[str], sequences: Sequence[Any], *, 
     return with_rows_alike(function, labels, parts)
 
 
+def check_rows_alike(function: str, labelled: Sequence[tuple[str, Any]]) -> None:
+    for label, part in labelled:
+        if part.shape[1:] != labelled[0][1].shape[1:]:
+            raise ValueError(
+                f"{function}: {label} has rows of shape {part.shape[1:]} and {labelled[0][0]} of "
+                f"{labelled[0][1].shape[1:]}; all rows must have one shape"
+            )
+
+
 def with_rows_alike(function: str, labels: Sequence[str], parts: Sequence[Any]) -> list[Any]:
     """An empty list has no rows to show their shape, so it takes that of the others."""
     shaped = [(label, part) for label, part in zip(labels, parts, strict=True) if part.shape != (0,)]
-    for label, part in shaped:
-        if part.shape[1:] != shaped[0][1].shape[1:]:
-            raise ValueError(
-                f"{function}: {label} has rows of shape {part.shape[1:]} and {shaped[0][0]} of "
-                f"{shaped[0][1].shape[1:]}; all rows must have one shape"
-            )
+    check_rows_alike(function, shaped)
     return [part for _, part in shaped] or list(parts)

@@ -15,7 +15,7 @@ from apitensor._descriptions.attention import Reach
 from apitensor._descriptions.pairs import MOST_ENTRIES
 from apitensor.ragged._offsets import check_count
 from apitensor.ragged._ragged import Ragged
-from apitensor.ragged._segments.rows import Rows
+from apitensor.ragged._segments.rows import Rows, check_same_count, check_same_offsets
 
 
 def _rows_of(argument: str, sequences: Ragged) -> Rows:
@@ -34,32 +34,10 @@ def _check_heads(argument: str, sequences: Any) -> Rows:
     return rows
 
 
-def _check_count(argument: str, rows: Rows, other_argument: str, other: Rows) -> None:
-    if rows.sequences != other.sequences:
-        raise ValueError(
-            f"attention: {argument} holds {rows.sequences} sequences and {other_argument} holds {other.sequences}; "
-            "the counts must be equal"
-        )
-
-
-def _check_offsets_like_keys(argument: str, rows: Rows, keys: Rows) -> None:
-    _check_count(argument, rows, "k", keys)
-    if (
-        rows.known is not None
-        and keys.known is not None
-        and (differences := np.flatnonzero(rows.known != keys.known)).size
-    ):
-        at = differences[0]
-        raise ValueError(
-            f"attention: {argument}'s offsets hold {rows.known[at]} at index {at}, and k's hold {keys.known[at]}; "
-            "they must be equal"
-        )
-
-
 def check_sides(q: Ragged, k: Ragged, v: Ragged) -> tuple[Rows, Rows, Rows]:
     queries, keys, values = _check_heads("q", q), _check_heads("k", k), _check_heads("v", v)
-    _check_count("k", keys, "q", queries)
-    _check_offsets_like_keys("v", values, keys)
+    check_same_count("attention", {"q": queries, "k": keys})
+    check_same_offsets("attention", {"k": keys, "v": values})
     (_, heads, width), (_, key_heads, key_width) = queries.values.shape, keys.values.shape
     if key_width != width:
         raise ValueError(f"attention: k has width {key_width} and q has width {width}; the widths must be equal")
@@ -87,7 +65,7 @@ def check_key_mask(key_mask: Any, keys: Rows) -> Rows | None:
         return None
     if isinstance(key_mask, Ragged):
         mask = _rows_of("key_mask", key_mask)
-        _check_offsets_like_keys("key_mask", mask, keys)
+        check_same_offsets("attention", {"k": keys, "key_mask": mask})
     else:
         given = np.asarray(key_mask) if isinstance(key_mask, list | tuple) else key_mask
         mask = keys._replace(values=as_jax("attention", "key_mask", given))

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from apitensor._array.arguments.intake import as_jax, as_operand, promoted_dtype
 from apitensor._array.array import wrap
@@ -15,7 +14,7 @@ from apitensor._primitive.report import report_unless
 from apitensor._standard import elementwise, elementwise_formulas
 from apitensor.ragged._offsets import map_rows, missing_unless, offsets_hold, report_offsets
 from apitensor.ragged._resize import resized
-from apitensor.ragged._segments.rows import Rows
+from apitensor.ragged._segments.rows import Rows, check_same_offsets
 from apitensor.ragged._size_buckets import SizeBuckets
 
 # These are left to the operators of `Array`, which compare integers with floats exactly.
@@ -71,25 +70,8 @@ def _compare(name: str, rows: Rows, other: Any) -> jax.Array:
     return resized(buckets.execute(_unary, (flags, offsets), {"name": "astype", "dtype": bool_}), len(rows.values))
 
 
-def check_same_offsets(name: str, rows: Rows, other: Rows) -> None:
-    """As far as the host knows them."""
-    if rows.sequences != other.sequences:
-        raise ValueError(
-            f"{name}: the operands hold {rows.sequences} and {other.sequences} sequences; they must be equal"
-        )
-    if (
-        rows.known is not None
-        and other.known is not None
-        and (differ := np.flatnonzero(rows.known != other.known)).size
-    ):
-        at = differ[0]
-        raise ValueError(
-            f"{name}: the operands have offsets[{at}] {rows.known[at]} and {other.known[at]}; they must be equal"
-        )
-
-
 def with_rows(name: str, rows: Rows, other: Rows) -> jax.Array:
-    check_same_offsets(name, rows, other)
+    check_same_offsets(name, {"the Ragged": rows, "the other operand": other})
     _check_rows_broadcast(name, rows.values.shape[1:], other.values.shape[1:])
     buckets = SizeBuckets(*rows[:2], *other[:2])
     operands = buckets.rows(rows.values), buckets.rows(other.values), *buckets.offsets(rows.offsets, other.offsets)

@@ -18,7 +18,6 @@ from apitensor.ragged._offsets import (
     as_filler,
     as_integers,
     check_count,
-    check_rows_alike,
     dtype_of_rows,
     locate,
     missing_unless,
@@ -86,7 +85,6 @@ def _take(values: jax.Array, offsets: jax.Array, ids: jax.Array, *, capacity: in
 
 
 def concat(parts: Sequence[Rows], capacity: int | None) -> tuple[jax.Array, Integers]:
-    check_rows_alike("concat", "parts", [part.values for part in parts])
     dtype = dtype_of_rows([part.values for part in parts])
     known = [part.known for part in parts if part.known is not None]
     if len(known) == len(parts):

@@ -1,6 +1,7 @@
 """Sequences as the functions of this folder take them, and a call of a formula on them in size buckets."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -45,6 +46,29 @@ class Rows(NamedTuple):
         buckets = SizeBuckets(self.values, self.offsets, *others, sums=sums)
         result = buckets.execute(formula, (*self.in_buckets(buckets), *others), options)
         return resized(result, self.sequences if per_sequence else len(self.values))
+
+
+def check_same_count(function: str, sides: Mapping[str, Rows]) -> None:
+    """Each of the named ``sides`` against the first."""
+    (first, model), *others = sides.items()
+    for name, rows in others:
+        if rows.sequences != model.sequences:
+            raise ValueError(
+                f"{function}: {name} holds {rows.sequences} sequences and {first} holds {model.sequences}; "
+                "the counts must be equal"
+            )
+
+
+def check_same_offsets(function: str, sides: Mapping[str, Rows]) -> None:
+    """Of two named ``sides``, as far as the host knows them."""
+    check_same_count(function, sides)
+    (first, expected), (name, known) = ((name, rows.known) for name, rows in sides.items())
+    if known is not None and expected is not None and (differences := np.flatnonzero(known != expected)).size:
+        at = differences[0]
+        raise ValueError(
+            f"{function}: {name}'s offsets hold {known[at]} at index {at}, and {first}'s hold {expected[at]}; "
+            "they must be equal"
+        )
 
 
 def as_matrix(x: jax.Array) -> jax.Array:

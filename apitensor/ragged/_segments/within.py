@@ -24,7 +24,6 @@ from apitensor.ragged._offsets import (
     Integers,
     as_capacity,
     check_count,
-    check_rows_alike,
     dtype_of_rows,
     missing_unless,
     offsets_hold,
@@ -34,8 +33,7 @@ from apitensor.ragged._offsets import (
 )
 from apitensor.ragged._resize import resized
 from apitensor.ragged._segments import rules
-from apitensor.ragged._segments.arithmetic import check_same_offsets
-from apitensor.ragged._segments.rows import Rows, as_matrix, in_rows_like
+from apitensor.ragged._segments.rows import Rows, as_matrix, check_same_count, check_same_offsets, in_rows_like
 from apitensor.ragged._size_buckets import SizeBuckets
 
 _PAST_ANY_END = np.iinfo(int32).max
@@ -109,7 +107,7 @@ def _slice(values: jax.Array, offsets: jax.Array, start: jax.Array, stop: jax.Ar
 def filtered(rows: Rows, keep: Any) -> tuple[jax.Array, Integers]:
     """``keep`` is `Rows`, or an array with a boolean for each row."""
     if isinstance(keep, Rows):
-        check_same_offsets("filter", rows, keep)
+        check_same_offsets("filter", {"the Ragged": rows, "keep": keep})
     else:
         keep = rows._replace(values=as_jax("filter", "keep", keep))
         if keep.values.shape[:1] != rows.values.shape[:1]:
@@ -139,14 +137,8 @@ def _filter(values: jax.Array, keep: jax.Array, offsets: jax.Array, keep_offsets
 
 def join(parts: Sequence[Rows], capacity: int | None) -> tuple[jax.Array, Integers]:
     """Sequence i of the result is sequence i of every part in turn."""
-    for index, part in enumerate(parts):
-        if part.sequences != parts[0].sequences:
-            raise ValueError(
-                f"concat: parts[{index}] holds {part.sequences} sequences and parts[0] holds {parts[0].sequences}; "
-                "with axis=1 the counts must be equal"
-            )
+    check_same_count("concat with axis=1", {f"parts[{index}]": part for index, part in enumerate(parts)})
     values, known = [part.values for part in parts], [part.known for part in parts if part.known is not None]
-    check_rows_alike("concat", "parts", values)
     total = np.sum(known, 0, np.int64) if len(known) == len(parts) else None
     if total is None:
         check_count("concat", "the sum of the capacities", sum(map(len, values)))
