@@ -81,7 +81,10 @@ def _by_triangle(function: str, x: Any, UPLO: str) -> Any:
 
 
 def eigh(x: Data, /, UPLO: str = "L") -> EigResult:
-    """The ascending eigenvalues of a Hermitian matrix, and its eigenvectors as columns, from one triangle."""
+    """The ascending eigenvalues of a Hermitian matrix, and its eigenvectors as columns, from one triangle.
+
+    Both triangles share the gradient, as they do for `eigvalsh` and `cholesky`.
+    """
     return decompositions.eigh(_by_triangle("eigh", x, UPLO))
 
 

@@ -30,6 +30,7 @@ def load(path: str | os.PathLike[str], *, like: Any = None, partial: bool = Fals
     have its paths, shapes and dtypes. Without, a container of a class other than Python's or apitensor's comes back as
     a dict, since loading never runs code that a file names. With ``partial``, the file may hold more than ``like``,
     and the rest is never read. With ``cast``, floats are rounded to the dtypes of ``like``, whose range must hold them.
+    A key that was an enum comes back as its name or, if it was also a string or a number, as that.
 
     >>> save("pair.safetensors", [xp.ones(2), xp.zeros(1)])
     >>> first, second = load("pair.safetensors", like=(xp.empty(2), xp.empty(1)))
