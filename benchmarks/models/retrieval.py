@@ -1,4 +1,4 @@
-"""The maxsim family's cases on a large index: candidates, a scan at each width of code, and the best 100.
+"""The maxsim family's cases on a large index: candidates, a scan at each width of code, and the best few.
 
 A CPU gets 2,600 documents, and 8 queries of 100 candidates. Peers' operands are padded beforehand, at no charge.
 """
@@ -27,7 +27,7 @@ from benchmarks.measuring.timing import ON_GPU
 _DTYPE = jnp.dtype("bfloat16" if ON_GPU else "float32")
 _DOCUMENTS_ON_CPU, _QUERIES_ON_CPU, _CANDIDATES_ON_CPU = 2600, 8, 100
 _CHECKED = 6  # columns of a result
-_BEST = 100
+_BEST, _BEST_OF_NARROW = 100, 10
 
 
 def _workload(name: str) -> tuple[np.ndarray, np.ndarray, int, np.ndarray | None]:
@@ -43,15 +43,18 @@ def _random(seed: int, lengths: np.ndarray, width: int) -> ragged.Ragged:
     return ragged.Ragged.from_lengths(draw(jax.random.key(seed, impl="rbg")), lengths)
 
 
-@functools.cache
-def _documents() -> ragged.Ragged:
-    return _random(0, *_workload("scan")[1:3])
+@functools.lru_cache(maxsize=1)
+def _documents(name: str) -> ragged.Ragged:
+    return _random(0, *_workload(name)[1:3])
 
 
 class _Search:
     def __init__(self, name: str) -> None:
         query_lengths, self.lengths, width, self.ids = _workload(name)
-        self.queries, self.documents = _random(1, query_lengths, width), _documents()
+        self.queries, self.documents = (
+            _random(1, query_lengths, width),
+            _documents(name if name == "narrow" else "scan"),
+        )
         self.dense_queries = self.queries.values.reshape(len(query_lengths), -1, width)
         self.offsets, self.longest = np.asarray(self.documents.offsets), -(-int(self.lengths.max()) // 8) * 8
 
@@ -73,11 +76,11 @@ class _Search:
         expected = [[self._score(queries[q], c if ids is None else ids[q, c], bits) for c in columns] for q in rows]
         return relative_error(scores[np.ix_(rows, columns)], np.array(expected))
 
-    def best_error(self, best: Any) -> float:
+    def best_error(self, best: Any, index: Any, bits: int | None) -> float:
         """The scores must be those of their ids, and the largest of all."""
-        everything = np.asarray(jax.jit(ragged.maxsim)(self.queries, self.documents))
-        largest = -np.sort(-everything)[:, :_BEST].astype(np.float64)
-        return max(self.error(best[0], ids=best[1]), relative_error(best[0], largest))
+        everything = np.asarray(jax.jit(ragged.maxsim)(self.queries, index))
+        largest = -np.sort(-everything)[:, : best[0].shape[1]].astype(np.float64)
+        return max(self.error(best[0], bits, best[1]), relative_error(best[0], largest))
 
     def on_host(self) -> tuple[np.ndarray, ...]:
         return np.asarray(self.dense_queries), np.asarray(self.documents.values), self.offsets
@@ -169,11 +172,12 @@ def _flash_at_8_bits(flash: Any, search: _Search, index: ragged.Quantized, error
     yield Contender("flash-maxsim, 8-bit query", with_rounded_query, operands, error, kind="torch")
 
 
-def _best(name: str) -> Iterator[Contender]:
+def _best(name: str, k: int, bits: int | None = None) -> Iterator[Contender]:
     search = _Search(name)
-    sides, error = (search.queries, search.documents), search.best_error
-    yield Contender("apitensor", functools.partial(ragged.maxsim_topk, k=_BEST), sides, error)
-    yield Contender("maxsim, then lax.top_k", lambda *sides: jax.lax.top_k(ragged.maxsim(*sides), _BEST), sides, error)
+    index = ragged.quantize(search.documents, bits=bits) if bits else search.documents
+    sides, error = (search.queries, index), functools.partial(search.best_error, index=index, bits=bits)
+    yield Contender("apitensor", functools.partial(ragged.maxsim_topk, k=k), sides, error)
+    yield Contender("maxsim, then lax.top_k", lambda *sides: jax.lax.top_k(ragged.maxsim(*sides), k), sides, error)
 
 
 def cases() -> Iterator[Case]:
@@ -186,4 +190,8 @@ def cases() -> Iterator[Case]:
         for bits in (None, 8, 4, 1)[: 4 if name == "scan" else 2]:
             label, size = (f"{name}, {bits}-bit", width * bits // 8 + 4) if bits else (name, row_bytes)
             yield case(label, functools.partial(_scan, name, bits), bytes=rows * size, flops=flops)
-        yield case(f"{name}, best {_BEST}", functools.partial(_best, name), bytes=rows * row_bytes, flops=flops)
+        yield case(f"{name}, best {_BEST}", functools.partial(_best, name, _BEST), bytes=rows * row_bytes, flops=flops)
+    _, lengths, width, _ = _workload("narrow")
+    for bits in (8, 4, 1):
+        label, size = f"narrow, {bits}-bit, best {_BEST_OF_NARROW}", 4 * -(-width * bits // 32) + 4
+        yield case(label, functools.partial(_best, "narrow", _BEST_OF_NARROW, bits), bytes=int(lengths.sum()) * size)

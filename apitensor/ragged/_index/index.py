@@ -42,7 +42,6 @@ class Index:
     def __init__(self, width: int, *, bits: int | None = 8, devices: Sequence[Any] | None = None) -> None:
         bits = None if bits is None else as_bits("Index", bits)
         self._pieces = Pieces(rows.RowFormat(as_count("Index", "width", width, 1), bits), _as_devices(devices))
-        self._serials: dict[Id, int] = {}  # It changes together with the pieces, under their lock.
         self._changing = threading.Lock()  # held through a whole change, while searches go on
 
     @property
@@ -82,7 +81,7 @@ class Index:
         check_distinct("add", names)
         values = rows.staged(values)
         with self._changing:
-            check_kind("add", names, self._serials)
+            check_kind("add", names, self._pieces.serials)
             row_format = self._format_for(values.dtype, names) if offsets[-1] else self._pieces.row_format
             if (bad := rows.first_bad_row(values, int(offsets[-1]), row_format.dtype)) is not None:
                 place = int(np.cumsum(lengths).searchsorted(bad, side="right"))
@@ -93,7 +92,7 @@ class Index:
             if names:
                 self._pieces.use(row_format)
                 self._pieces.reserve(lengths)
-                self._append(names, lengths, rows.encoding_reader(values, row_format))
+                self._pieces.add(Documents(names, lengths, rows.encoding_reader(values, row_format)))
 
     def delete(self, ids: Iterable[Id]) -> None:
         """Remove the documents with these ids, each of which must be there. -1 is padding, and is skipped."""
@@ -101,16 +100,10 @@ class Index:
         names = [name for name in as_ids("delete", "ids", ids) if name != PADDING]
         check_distinct("delete", names)
         with self._changing:
-            check_kind("delete", names, self._serials)
-            if (unknown := next((name for name in names if name not in self._serials), None)) is not None:
+            check_kind("delete", names, self._pieces.serials)
+            if (unknown := next((name for name in names if name not in self._pieces.serials), None)) is not None:
                 raise KeyError(f"delete: no document has the id {unknown!r}")
-            dead = self._serials_of(names)
-            pieces, removals = tuple(piece.without(dead) for piece in self._pieces.all), map(self._serials.pop, names)
-            with self._pieces.lock:
-                self._pieces.all = pieces
-                list(removals)  # Unlike a loop, a Ctrl-C cannot stop this halfway.
-            del pieces  # A repacking frees each piece as it goes.
-            self._pieces.tidy()
+            self._pieces.delete(names)
 
     def search(
         self, queries: Ragged, k: int, *, allowed: Iterable[Id] | None = None
@@ -125,12 +118,12 @@ class Index:
         if values.shape[1] != self.width:
             raise ValueError(f"search: queries have width {values.shape[1]}; the index has width {self.width}")
         tokens = np.asarray(values)
-        if (bad := rows.first_bad_row(tokens, int(offsets[-1]), tokens.dtype)) is not None:
-            query = offsets.searchsorted(bad, side="right") - 1
+        if not (is_finite := np.isfinite(tokens[: offsets[-1]])).all():
+            query = offsets.searchsorted(is_finite.all(1).argmin(), side="right") - 1
             raise ValueError(f"search: query {query} holds NaN or infinity; every row must be finite")
         with self._pieces.lock:
-            check_kind("search", names or (), self._serials)
-            pieces, serials = self._pieces.all, None if names is None else self._serials_of(names)
+            check_kind("search", names or (), self._pieces.serials)
+            pieces, serials = self._pieces.all, None if names is None else self._pieces.serials_of(names)
             groups = search.launch(pieces, tokens, offsets, k, serials)
         return search.results(pieces, groups, k)
 
@@ -139,9 +132,9 @@ class Index:
         _check_eager("Index")
         name = as_id("Index", "the id", id)
         with self._pieces.lock:
-            if name not in self._serials:
+            if name not in self._pieces.serials:
                 raise KeyError(f"Index: no document has the id {name!r}")
-            serials = self._serials_of([name])
+            serials = self._pieces.serials_of([name])
             ((piece, slot),) = [(piece, slot) for piece in self._pieces.all for slot in piece.slots_of(serials)]
             places = np.arange(*piece.offsets[slot : slot + 2])
             chunk = rows.gather(piece.arrays, places, bucket_of(len(places), rows.SMALLEST_CHUNK))
@@ -150,7 +143,7 @@ class Index:
     def __contains__(self, id: Id) -> bool:
         name = as_id("Index", "the id", id)
         with self._pieces.lock:
-            return name in self._serials
+            return name in self._pieces.serials
 
     def __iter__(self) -> Iterator[Id]:
         """The ids that are there now, in the order of adding."""
@@ -161,24 +154,6 @@ class Index:
 
     def __repr__(self) -> str:
         return f"<Index of {len(self):,} documents, width={self.width}, bits={self.bits}>"
-
-    def _append(self, names: list[Id], lengths: np.ndarray, read: rows.Reader) -> None:
-        """Write checked documents, and then show them and hide those that they replace, in one step."""
-        first = int(self._pieces.all[-1].serials[-1]) + 1 if self._pieces.all else 0
-        serials, replaced = range(first, first + len(names)), self._serials_of(names)
-        documents = Documents(names, np.arange(serials.start, serials.stop), lengths, read)
-        pieces = self._pieces.extended(tuple(piece.without(replaced) for piece in self._pieces.all), documents)
-        additions = zip(names, serials, strict=True)
-        with self._pieces.lock:
-            self._pieces.all = pieces
-            self._serials.update(additions)
-        del pieces  # A repacking frees each piece as it goes.
-        self._pieces.tidy()
-
-    def _serials_of(self, names: Sequence[Id]) -> np.ndarray:
-        """Of those that are there, sorted, and each once."""
-        serials = np.sort(np.fromiter(map(self._serials.get, names, itertools.repeat(-1)), np.int64, len(names)))
-        return serials[np.diff(serials, prepend=-1) > 0]
 
     def _format_for(self, dtype: DType, names: list[Id]) -> rows.RowFormat:
         present = self._pieces.row_format

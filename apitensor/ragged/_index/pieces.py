@@ -3,12 +3,15 @@
 A new document is written in place after the last. A deleted one is only marked, until enough are for a repacking to be
 worth its time. Rows that are in use never change, so a search needs only the tuple of pieces that it began with.
 
+A document's serial is its place among all, the dead ones included. A repacking renumbers the documents that it moves.
+
 A piece holds a tenth to a fifth of the rows. That bounds the spare rows, and what a repacking needs at once, and leaves
 a search few launches.
 """
 
 import dataclasses
 import functools
+import itertools
 import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -33,7 +36,6 @@ class Documents(NamedTuple):
     """On their way into a piece."""
 
     ids: Sequence[Id]
-    serials: np.ndarray  # They rise in the order of adding, and stay the same when a document moves.
     lengths: np.ndarray
     read: Reader
 
@@ -48,13 +50,17 @@ class Piece:
     arrays: list[jax.Array]  # A write donates them, so they are used only under `Pieces.lock`.
     ids: list[Id]
     slots: int  # the number of documents that a search is compiled for
-    serials: np.ndarray
+    first: int  # the serial of the document in slot 0
     offsets: np.ndarray
     alive: np.ndarray
 
     @property
     def used(self) -> int:
         return int(self.offsets[-1])
+
+    @property
+    def end(self) -> int:
+        return self.first + len(self.alive)
 
     @functools.cached_property
     def lengths(self) -> np.ndarray:
@@ -77,8 +83,7 @@ class Piece:
 
     def slots_of(self, serials: np.ndarray) -> np.ndarray:
         """Of those among the sorted serials of live documents that are here."""
-        first, end = serials.searchsorted((self.serials[0], self.serials[-1] + 1))
-        return self.serials.searchsorted(serials[first:end])
+        return serials[serials.searchsorted(self.first) : serials.searchsorted(self.end)] - self.first
 
     def without(self, serials: np.ndarray) -> "Piece":
         if not len(slots := self.slots_of(serials)):
@@ -95,17 +100,39 @@ class Piece:
         def read(first: int, count: int, size: int) -> rows.Arrays:
             return rows.gather(self.arrays, np.arange(first, first + count) + distances[first : first + count], size)
 
-        return Documents([self.ids[slot] for slot in slots.tolist()], self.serials[slots], lengths, read)
+        return Documents([self.ids[slot] for slot in slots.tolist()], lengths, read)
 
 
 class Pieces:
-    """One thread at a time may call the methods. Any may read `all`, and launch programs on it, under `lock`."""
+    """One thread at a time may change it. Any may read `all` and `serials`, and launch programs, under `lock`."""
 
     def __init__(self, row_format: RowFormat, devices: Sequence[Any]) -> None:
         self.row_format, self.devices = row_format, devices
         self.all: tuple[Piece, ...] = ()
+        self.serials: dict[Id, int] = {}  # of the live documents
         self.lock = threading.Lock()
         self._capacity = self._slots = 0  # of a new piece
+
+    def serials_of(self, ids: Sequence[Id]) -> np.ndarray:
+        """Of those that are there, sorted, and each once."""
+        serials = np.fromiter(itertools.chain([-1], map(self.serials.get, ids, itertools.repeat(-1))), np.int64)
+        serials.sort()
+        return serials[1:][serials[1:] > serials[:-1]]
+
+    def add(self, documents: Documents) -> None:
+        """Write the documents, and then show them and hide those that they replace, in one step."""
+        replaced = self.serials_of(documents.ids)
+        self._insert(tuple(piece.without(replaced) for piece in self.all), documents, ())
+        self._tidy()
+
+    def delete(self, ids: Sequence[Id]) -> None:
+        dead = self.serials_of(ids)
+        pieces, removals = tuple(piece.without(dead) for piece in self.all), map(self.serials.pop, ids)
+        with self.lock:
+            self.all = pieces
+            list(removals)  # Unlike a loop, a Ctrl-C cannot stop this halfway.
+        del pieces  # A repacking frees each piece as it goes.
+        self._tidy()
 
     def use(self, row_format: RowFormat) -> None:
         """Take another format, which only an index with no rows may."""
@@ -123,7 +150,7 @@ class Pieces:
             self._capacity, self._slots = capacity, slots
             self.repack()
 
-    def tidy(self) -> None:
+    def _tidy(self) -> None:
         """Repack if many documents are dead. Each counts as one row more, so that empty ones count too."""
         held = sum(piece.used + len(piece.alive) for piece in self.all)
         if held - sum(piece.live_rows + piece.live_count for piece in self.all) > held * _MOST_DEAD:
@@ -140,16 +167,15 @@ class Pieces:
                 break
             done += 1
         while done < len(self.all):
-            front = self.extended(self.all[:done], self.all[done].live_documents())
-            with self.lock:
-                self.all, done = front + self.all[done + 1 :], len(front)
+            done = self._insert(self.all[:done], self.all[done].live_documents(), self.all[done + 1 :])
 
-    def extended(self, pieces: tuple[Piece, ...], documents: Documents) -> tuple[Piece, ...]:
-        """``pieces`` with the documents after theirs. No search sees those until `all` is set."""
+    def _insert(self, pieces: tuple[Piece, ...], documents: Documents, rest: tuple[Piece, ...]) -> int:
+        """Make the index ``pieces``, then the documents, then ``rest``. Returns the number of pieces before those."""
+        serial = pieces[-1].end if pieces else 0
         offsets, first = np.concatenate([[0], np.cumsum(documents.lengths, dtype=np.int64)]), 0
         while first < len(documents.ids):
             if not pieces or pieces[-1].used + documents.lengths[first] > pieces[-1].capacity:
-                pieces += (self._new_piece(self.devices[len(pieces) % len(self.devices)]),)
+                pieces += (self._new_piece(self.devices[len(pieces) % len(self.devices)], serial + first),)
             last = pieces[-1]
             end = int(offsets.searchsorted(offsets[first] + last.capacity - last.used, side="right")) - 1
             self._copy(documents.read, int(offsets[first]), int(offsets[end] - offsets[first]), last)
@@ -158,12 +184,15 @@ class Pieces:
             last = dataclasses.replace(
                 last,
                 slots=bucket_of(len(last.ids), last.slots),
-                serials=np.concatenate([last.serials, documents.serials[first:end]]),
                 offsets=np.concatenate([last.offsets, ends]),
                 alive=np.concatenate([last.alive, np.ones(end - first, bool)]),
             )
             pieces, first = (*pieces[:-1], last), end
-        return pieces
+        additions = zip(documents.ids, itertools.count(serial))
+        with self.lock:
+            self.all = pieces + rest
+            self.serials.update(additions)
+        return len(pieces)
 
     def _copy(self, read: Reader, first: int, count: int, piece: Piece) -> None:
         size = piece.row_format.chunk_size(count)
@@ -174,10 +203,10 @@ class Pieces:
             if size > rows.SMALLEST_CHUNK:  # Chunks that wait in JAX's queue would take memory.
                 jax.block_until_ready(piece.arrays)
 
-    def _new_piece(self, device: Any) -> Piece:
+    def _new_piece(self, device: Any, first: int) -> Piece:
         arrays = rows.allocate(self.row_format, self._capacity, device)
-        tables = np.zeros(0, np.int64), np.zeros(1, np.int32), np.zeros(0, bool)
-        return Piece(self.row_format, self._capacity, device, arrays, [], self._slots, *tables)
+        tables = np.zeros(1, np.int32), np.zeros(0, bool)
+        return Piece(self.row_format, self._capacity, device, arrays, [], self._slots, first, *tables)
 
     def _plan(self, coming: np.ndarray) -> tuple[int, int]:
         """The capacity and the slots of a piece, for the live documents and for more of these lengths."""

@@ -1,9 +1,8 @@
 """Searching the pieces of an `Index`. One program on each device scores its pieces and picks the best of them all."""
 
-import bisect
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,89 +26,60 @@ _MOST_GATHERED = 1 / 8  # of the documents. For more, a scan of all is quicker, 
 _FEWEST_CANDIDATES, _FEWEST_PLACES = 32, 16
 # Queries go in groups, for which the kernels hold a maximum for each token and each document of a piece.
 _FEWEST_TOKENS, _MOST_TOKENS, _MAXIMA_BYTES = 32, 2048, 2**27
-
-
-class Launched(NamedTuple):
-    """One device's search for one group of queries, which may still be running."""
-
-    numbers: list[int]  # of its pieces
-    starts: list[int]  # of each piece, among the places
-    candidates: np.ndarray | None  # the slot of each place, if that is not its distance from the start
-    best: jax.Array  # the keys, the places and the bits of the scores: one array, since each transfer takes time
+# What was found, by the bytes of a score: a key by which the best sorts first, the piece, the slot and the score.
+_RECORDS = {size: np.dtype(f"i{size}, i{size}, i{size}, f{size}") for size in (4, 8)}
 
 
 def launch(
     pieces: Sequence[Piece], tokens: np.ndarray, offsets: np.ndarray, k: int, allowed: np.ndarray | None
-) -> list[tuple[int, list[Launched]]]:
-    """For each group of queries, their number and their searches. ``allowed`` is sorted serials of live documents."""
-    by_device: dict[Any, list[int]] = {}
+) -> list[tuple[int, list[jax.Array]]]:
+    """For each group of queries, their number and each device's `_search`. ``allowed`` is from `serials_of`."""
+    by_device: dict[Any, dict[int, Piece]] = {}
     for number, piece in enumerate(pieces):
         if piece.used:
-            by_device.setdefault(piece.device, []).append(number)
+            by_device.setdefault(piece.device, {})[number] = piece
     is_few = allowed is not None and len(allowed) <= _MOST_GATHERED * sum(piece.live_count for piece in pieces)
-    shares = [(own, *_operands([pieces[n] for n in own], allowed, is_few)) for own in by_device.values()]
+    shares, widest = [], 1
+    for own in by_device.values():
+        operands: list[Any] = [x for piece in own.values() for x in (*piece.arrays, *piece.tables)]
+        if allowed is not None:
+            operands.append(_chosen(list(own.values()), allowed, is_few))
+        widest = max(widest, operands[-1].shape[1] if is_few else max(piece.slots for piece in own.values()))
+        options = {"numbers": tuple(own), "row_format": own[min(own)].row_format, "k": bucket_of(k, _FEWEST_PLACES)}
+        shares.append((operands, options))
     # A kernel takes as long for one token as for 32, so a GPU need not compile for fewer.
     fewest = _FEWEST_TOKENS if any(device.platform != "cpu" for device in by_device) else 8
-    widest = max((max(sizes) for _, sizes, *_ in shares), default=1)
     most = min(_MOST_TOKENS, bucket_of(_MAXIMA_BYTES // (8 * widest), _FEWEST_TOKENS))
-    groups = []
-    for count, queries in _groups(tokens, offsets, fewest, most):
-        searches = []
-        for numbers, sizes, candidates, operands in shares:
-            starts, row_format = [0, *itertools.accumulate(sizes)], pieces[numbers[0]].row_format
-            leaves, tree = jax.tree.flatten((queries, operands, candidates))
-            options = {"tree": tree, "row_format": row_format, "k": min(bucket_of(k, _FEWEST_PLACES), starts[-1])}
-            searches.append(Launched(numbers, starts, candidates, execute_bounded(_search, leaves, options)))
-        groups.append((count, searches))
-    return groups
+    return [
+        (count, [execute_bounded(_search, (*queries, *operands), options) for operands, options in shares])
+        for count, queries in _groups(tokens, offsets, fewest, most)
+    ]
 
 
 def results(
-    pieces: Sequence[Piece], groups: list[tuple[int, list[Launched]]], k: int
+    pieces: Sequence[Piece], groups: list[tuple[int, list[jax.Array]]], k: int
 ) -> tuple[list[list[float]], list[list[Id]]]:
     """Wait for the devices, and merge what they found. Pieces and slots are in the order of adding."""
     all_scores: list[list[float]] = []
     all_ids: list[list[Id]] = []
     for count, searches in groups:
-        found = [_located(search, count) for search in searches]
+        found = [x.view(_RECORDS[x.itemsize])[:count, :, 0].tolist() for x in map(np.asarray, searches)]
         for query in range(count):
-            best = sorted(itertools.chain(*(own[query] for own in found)))[:k]
+            best = [x for x in sorted([x for own in found for x in own[query]])[:k] if x[1] != PADDING]
             all_scores.append([score for _, _, _, score in best])
             all_ids.append([pieces[number].ids[slot] for _, number, slot, _ in best])
     return all_scores, all_ids
 
 
-def _located(search: Launched, count: int) -> list[list[tuple[int, int, int, float]]]:
-    """For each query, what was found: a key by which the best sorts first, the piece, the slot and the score.
-
-    For a query or two, NumPy would take longer to start than Python takes to do this.
-    """
-
-    def locate(key: int, place: int, score: float) -> tuple[int, int, int, float]:
-        own = bisect.bisect(search.starts, place) - 1
-        slot = place - search.starts[own] if search.candidates is None else search.candidates.item(place)
-        return -key, search.numbers[own], slot, score
-
-    best = np.asarray(search.best)[:, :count]
-    queries = map(zip, *best[:2].tolist(), best[2].view(f"float{8 * best.itemsize}").tolist())
-    return [[locate(*entry) for entry in query if entry[1] != PADDING] for query in queries]
-
-
-def _operands(pieces: list[Piece], allowed: np.ndarray | None, is_few: bool) -> tuple[list[int], Any, list[Any]]:
-    """For one device: each piece's number of places, the candidates or None, and each piece's arrays and mask."""
-    masks: list[Any] = [piece.tables[1] for piece in pieces]
-    sizes, candidates = [piece.slots for piece in pieces], None
-    if allowed is not None:
-        chosen = [slots[piece.lengths[slots] > 0] for piece in pieces for slots in [piece.slots_of(allowed)]]
-        if is_few:
-            size = bucket_of(max(map(len, chosen)), _FEWEST_CANDIDATES)
-            sizes, candidates = [size] * len(pieces), np.full((len(pieces), size), PADDING, int32)
-            masks = [None] * len(pieces)
-            for row, slots in zip(candidates, chosen, strict=True):
-                row[: len(slots)] = slots
-        else:
-            masks = [np.bincount(slots, minlength=size) > 0 for slots, size in zip(chosen, sizes, strict=True)]
-    return sizes, candidates, [((*x.arrays, x.tables[0]), mask) for x, mask in zip(pieces, masks, strict=True)]
+def _chosen(pieces: list[Piece], allowed: np.ndarray, is_few: bool) -> np.ndarray:
+    """A row of candidates for each piece, or else a mask over the slots of all."""
+    each = [piece.slots_of(allowed) for piece in pieces]
+    if not is_few:
+        return np.concatenate([np.bincount(own, minlength=x.slots) > 0 for own, x in zip(each, pieces, strict=True)])
+    candidates = np.full((len(pieces), bucket_of(max(map(len, each)), _FEWEST_CANDIDATES)), PADDING, int32)
+    for row, slots in zip(candidates, each, strict=True):
+        row[: len(slots)] = slots
+    return candidates
 
 
 def _groups(tokens: np.ndarray, offsets: np.ndarray, fewest: int, most: int) -> Iterator[tuple[int, Any]]:
@@ -127,23 +97,37 @@ def _groups(tokens: np.ndarray, offsets: np.ndarray, fewest: int, most: int) -> 
 
 
 @jax.jit  # so that pieces of one shape are traced and lowered once
-def _keys(queries: Ragged, documents: Any, mask: Any, candidates: jax.Array | None) -> jax.Array:
+def _keys(queries: Ragged, documents: Any, mask: jax.Array, candidates: jax.Array | None) -> jax.Array:
     if candidates is not None:
-        mask, candidates = candidates != PADDING, jnp.broadcast_to(candidates, (len(queries), len(candidates)))
+        mask = mask[candidates] & (candidates != PADDING)
+        candidates = jnp.broadcast_to(candidates, (len(queries), len(candidates)))
     keys = to_key(maxsim(queries, documents, candidates=candidates))
     return jnp.where(mask[None], keys, jnp.iinfo(keys.dtype).min)
 
 
-def _search(*leaves: jax.Array, tree: Any, row_format: RowFormat, k: int) -> jax.Array:
-    (queries, pieces, candidates), (width, bits, _) = tree.unflatten(leaves), row_format
+def _search(*operands: jax.Array, numbers: tuple[int, ...], row_format: RowFormat, k: int) -> jax.Array:
+    """From the queries, the arrays and tables of the pieces with these ``numbers``, and perhaps the `_chosen`.
+
+    The result is ``[queries, k]`` `_RECORDS` in one array, since each transfer takes time.
+    """
+    (width, bits, _), rest = row_format, iter(operands[2:])
+    pieces = [[next(rest) for _ in range(len(row_format.parts) + 2)] for _ in numbers]
+    queries, chosen = Ragged.tree_unflatten(None, operands[:2]), next(rest, None)
+    candidates = chosen if chosen is not None and chosen.ndim == 2 else None
 
     def documents(arrays: Any) -> Ragged | Quantized:
         return Ragged.tree_unflatten(None, arrays) if bits is None else Quantized.tree_unflatten((bits, width), arrays)
 
     each = [
-        _keys(Ragged.tree_unflatten(None, queries), documents(arrays), mask, own)
-        for (arrays, mask), own in zip(pieces, [None] * len(pieces) if candidates is None else candidates, strict=True)
+        _keys(queries, documents(arrays), mask, None if candidates is None else candidates[index])
+        for index, (*arrays, mask) in enumerate(pieces)
     ]
-    keys, places = largest_keys(jnp.concatenate(each, axis=1), k=k)
-    places = jnp.where(keys > jnp.iinfo(keys.dtype).min, places, PADDING)
-    return jnp.stack([keys, places.astype(keys.dtype), from_key(keys).view(keys.dtype)])
+    keys, nothing = jnp.concatenate(each, axis=1), jnp.iinfo(each[0].dtype).min
+    if chosen is not None and candidates is None:
+        keys = jnp.where(chosen[None], keys, nothing)
+    keys, places = largest_keys(keys, k=min(k, keys.shape[1]))
+    starts = jnp.array([0, *itertools.accumulate(x.shape[1] for x in each[:-1])], int32)
+    own = jnp.searchsorted(starts, places, side="right", method="compare_all") - 1
+    slots = places - starts[own] if candidates is None else candidates.ravel()[places]
+    fields = ~keys, jnp.where(keys > nothing, jnp.array(numbers, int32)[own], PADDING), slots
+    return jnp.stack([*(x.astype(keys.dtype) for x in fields), from_key(keys).view(keys.dtype)], axis=2)

@@ -10,6 +10,7 @@ import numpy as np
 from apitensor._stored_form import STORED_FORMS, Contents, StoredArray, StoredForm, TreePath
 from apitensor.ragged._index import rows
 from apitensor.ragged._index.index import Index
+from apitensor.ragged._index.pieces import Documents
 
 _ENCODING = "utf-8", "surrogatepass"  # The name of a file may hold lone surrogates.
 
@@ -78,8 +79,8 @@ def _restore(like: Index, stored: Mapping[TreePath, StoredArray]) -> Index:
     index._pieces.reserve(lengths)
     blocks.insert(0, [])  # Empty documents may come before any row.
     for block, first, end in zip(blocks, [0, *ends[:-1]], ends, strict=True):
-        index._append(ids[first:end], lengths[first:end], rows.reader_of([entry.read() for entry in block]))
-    if len(index) != len(ids) or len(index._serials) != len(ids):
+        index._pieces.add(Documents(ids[first:end], lengths[first:end], rows.reader_of([x.read() for x in block])))
+    if len(index) != len(ids) or len(index._pieces.serials) != len(ids):
         raise ValueError("an id comes twice")
     return index
 
