@@ -220,6 +220,7 @@ CASES = [
     # Each width of code; rows that are widened, in pieces and element by element; exact products.
     _search("bfloat16", 8, 128),
     _search("float16", 4, 300),
+    _search("bfloat16", 1, 256),
     _search("float32", 1, 96, "highest"),
     _search("float32", "bfloat16", 301),
     _segments("bfloat16", 72, 10),

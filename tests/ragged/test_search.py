@@ -81,6 +81,8 @@ def check_against_numpy(dtype, kind, width, named, precision, query_lengths, doc
         gpu(("float16", 4, 300, 0, None)),
         gpu(("float32", 4, 64, 7, "highest")),
         gpu(("bfloat16", 1, 384, 0, None)),
+        gpu(("float32", 1, 7, 0, None)),
+        gpu(("float32", 1, 150, 3, None)),
         gpu(("bfloat16", 8, 1100, 0, None)),
         gpu(("bfloat16", 8, 72, 3, "highest")),
     ],
@@ -101,8 +103,8 @@ def test_thousands_of_documents(path, kind, named, query_lengths):
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("bits", [8, 4, 1])
-def test_queries_of_any_size_agree_with_numpy_to_15_bits_on_codes(bits):
+@pytest.mark.parametrize(("bits", "query_bits"), [(8, 15), (4, 15), (1, 8)])
+def test_queries_of_any_size_keep_the_documented_bits_on_codes(bits, query_bits):
     rng, offsets = np.random.default_rng(0), np.arange(7)
     *rows, documents = exact_rows(rng, [17, 1, 40], 72, bits)
     tokens = rng.standard_normal((6, 72)).astype("float32") * np.float32([1, 1e-25, 1e25, 0, 1, 1])[:, None]
@@ -110,8 +112,8 @@ def test_queries_of_any_size_agree_with_numpy_to_15_bits_on_codes(bits):
     tokens[4, 5], tokens[5, 0] = np.nan, np.inf
     with xp.implementation(KERNEL_PATH):
         scores = np.asarray(maxsim(Ragged(tokens, offsets), documents))
-    # Each element of a token is rounded by at most 2⁻¹⁴ of the largest.
-    bounds = 2**-14 * np.abs(tokens[:4]).max(1, keepdims=True) * np.nanmax(np.abs(rows[0]).sum(1))
+    # One bit is the sign. Each element of a token is rounded by at most the last of the others.
+    bounds = 2 ** (1 - query_bits) * np.abs(tokens[:4]).max(1, keepdims=True) * np.nanmax(np.abs(rows[0]).sum(1))
     assert (np.abs(scores[:4] - expected[:4]) <= bounds).all()
     assert np.isnan(scores[4:]).all()
 

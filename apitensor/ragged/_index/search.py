@@ -108,7 +108,8 @@ def _keys(queries: Ragged, documents: Any, mask: jax.Array, candidates: jax.Arra
 def _search(*operands: jax.Array, numbers: tuple[int, ...], row_format: RowFormat, k: int) -> jax.Array:
     """From the queries, the arrays and tables of the pieces with these ``numbers``, and perhaps the `_chosen`.
 
-    The result is ``[queries, k]`` `_RECORDS` in one array, since each transfer takes time.
+    The result is ``[queries, k]`` `_RECORDS` in the host's memory. A transfer after the program would take a GPU as
+    long as the search does.
     """
     (width, bits, _), rest = row_format, iter(operands[2:])
     pieces = [[next(rest) for _ in range(len(row_format.parts) + 2)] for _ in numbers]
@@ -130,4 +131,5 @@ def _search(*operands: jax.Array, numbers: tuple[int, ...], row_format: RowForma
     own = jnp.searchsorted(starts, places, side="right", method="compare_all") - 1
     slots = places - starts[own] if candidates is None else candidates.ravel()[places]
     fields = ~keys, jnp.where(keys > nothing, jnp.array(numbers, int32)[own], PADDING), slots
-    return jnp.stack([*(x.astype(keys.dtype) for x in fields), from_key(keys).view(keys.dtype)], axis=2)
+    records = jnp.stack([*(x.astype(keys.dtype) for x in fields), from_key(keys).view(keys.dtype)], axis=2)
+    return jax.device_put(records, jax.memory.Space.Host)

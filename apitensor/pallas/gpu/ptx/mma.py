@@ -2,6 +2,7 @@
 
 Pallas has no ``mma`` for float32 (TF32), and no float32 ``wgmma`` whose left side is in registers. Its two operations
 also keep their accumulators in different layouts. Here both leave a fragment, so one kernel serves every GPU.
+Nor has it sparse matmuls whose metadata is in registers.
 """
 
 import itertools
@@ -10,8 +11,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from apitensor._arithmetic import div_rem
+from apitensor.pallas.gpu.devices import current_gpu, interpreting
 from apitensor.pallas.gpu.grid import Shape
 from apitensor.pallas.gpu.ptx.assembly import braced, inline_ptx, per_thread
 from apitensor.pallas.gpu.ptx.registers import FRAGMENT_ROWS, MMA_N, VECTOR_BYTES, WARP, thread_index
@@ -67,6 +70,14 @@ def _moves(sums: Sequence[str], acc: Sequence[str]) -> Iterator[str]:
     return (f"mov.b32 {to}, {value};" for to, value in zip(sums, acc, strict=False))
 
 
+def _descriptor(tile: Tile) -> jax.Array:
+    return (tile.tiles.memory.address(tile.position(0, 0)) >> 4 & 0x3FFF) + _DESCRIPTOR_LOW
+
+
+def _describe(name: str, start: Sequence[str], offset: int) -> str:
+    return f"add.u32 low, {start[0]}, {offset >> 4}; mov.b64 {name}, {{low, {_DESCRIPTOR_HIGH}}};"
+
+
 def wgmma(left: Any, right: Tile, acc: jax.Array | None, overlap: Callable[[], None] | None) -> jax.Array:
     """``acc + left @ right``. It calls ``overlap`` between the start of the matmul and the wait for it."""
     (rows, depth), columns, kind = left.shape, right.shape[1], _TYPES[right.dtype.name]
@@ -83,26 +94,20 @@ def wgmma(left: Any, right: Tile, acc: jax.Array | None, overlap: Callable[[], N
     options = {"s8": "", "tf32": ", 1, 1"}.get(kind, f", 1, 1{flags}")
     instruction = f"wgmma.mma_async.sync.aligned.m64n{width}k{step << (kind == 's8')}.{_acc_type(kind)}.{kind}.{kind}"
 
-    def descriptor(tile: Tile) -> jax.Array:
-        return (tile.tiles.memory.address(tile.position(0, 0)) >> 4 & 0x3FFF) + _DESCRIPTOR_LOW
-
-    def describe(name: str, start: Sequence[str], offset: int) -> str:
-        return f"add.u32 low, {start[0]}, {offset >> 4}; mov.b64 {name}, {{low, {_DESCRIPTOR_HIGH}}};"
-
     def text(sums: list[str], lefts: list[str], rights: list[str], acc: Sequence[str] = ()) -> str:
         lines = [".reg .b32 low; .reg .b64 a, b;", *_moves(sums, acc), "wgmma.fence.sync.aligned;"]
         for top, first, k in itertools.product(
             range(0, rows, FRAGMENT_ROWS), range(0, columns, width), range(0, depth, step)
         ):
-            lines.append(describe("b", rights, _offset(right, k, first)))
+            lines.append(_describe("b", rights, _offset(right, k, first)))
             if in_smem:
-                lines.append(describe("a", lefts, _offset(left, top, k)))
+                lines.append(_describe("a", lefts, _offset(left, top, k)))
             factors = "a" if in_smem else braced(_a_operand(lefts, left, top, k))
             into = braced(_registers_of(sums, (rows, columns), top, first, width))
             lines.append(f"{instruction} {into}, {factors}, b, {bool(k or acc):d}{options};")
         return " ".join([*lines, "wgmma.commit_group.sync.aligned;", *[_WAIT] * (overlap is None)])
 
-    operands = [descriptor(left) if in_smem else left, descriptor(right), *([] if acc is None else [acc])]
+    operands = [_descriptor(left) if in_smem else left, _descriptor(right), *([] if acc is None else [acc])]
     result = Shape((rows, columns), acc_dtype(right.dtype))
     (sums,) = inline_ptx(text, operands, [result])
     if overlap is None:
@@ -160,3 +165,47 @@ def mma(left: Any, right: Tile, acc: jax.Array | None) -> jax.Array:
     first = left.tiles.memory.address(left.position(warp * 16 + (lane & 15), (lane >> 4) * vector)) if in_smem else left
     operands = [first, *starts, *([] if acc is None else [acc])]
     return inline_ptx(text, operands, [Shape((rows, columns), acc_dtype(right.dtype))])[0]
+
+
+def sum_of_chosen(words: jax.Array, right: Tile, acc: jax.Array | None) -> jax.Array:
+    """``acc`` plus a matmul in which each bit of the left side chooses one of the two bytes of an element of ``right``.
+
+    It is a sparse matmul of ones, with the bits as its metadata. ``words`` has a step for each 64 rows of ``right``,
+    which is transposed. Of the four lanes that share two rows of the result, the even ones hold words of the upper row.
+    The rows of ``right`` are in the order (step, even or odd bit, first or second pair of lanes, pair of bits).
+    """
+    columns, on_hopper = right.shape[1], current_gpu().is_hopper
+    if interpreting():
+        bits = (words >> lax.broadcasted_iota(jnp.int32, (1, 1, 32), 2) & 1).reshape(-1, 4, 8, 2, 2, 16, 2)
+        bits = bits.transpose(1, 4, 2, 0, 6, 3, 5).reshape(FRAGMENT_ROWS, -1)
+        pairs = lax.bitcast_convert_type(right.T.read(), jnp.int8).astype(jnp.int32)
+        return (0 if acc is None else acc) + (1 - bits) @ pairs[..., 0].T + bits @ pairs[..., 1].T
+
+    def text(sums: list[str], words: list[str], start: list[str], acc: Sequence[str] = ()) -> str:
+        lines = [f".reg .b32 low, a<4>, b<4>, chosen<{2 * len(words)}>; .reg .b64 b;"]
+        # The top bits of an address are 0. Given constants, ptxas would set the four registers anew for each matmul.
+        lines += (f"shr.u32 a{i}, {start[0]}, {31 - i}; add.u32 a{i}, a{i}, 0x01010101;" for i in range(4))
+        lines += _moves(sums, acc or ["0"] * len(sums) * (not on_hopper))
+        for step in range(2 * len(words)):
+            # Of every four bytes, the metadata names the first or the second, and then the third or the fourth.
+            lines.append(f"shr.u32 low, {words[step // 2]}, {step % 2};")
+            lines.append(f"lop3.b32 chosen{step}, low, 0x55555555, 0x88888888, 0xEA;")  # (a & b) | c
+        offsets, ones = [_offset(right, 32 * step, 0) for step in range(2 * len(words))], "{a0, a1, a2, a3}"
+        if on_hopper:
+            lines.append("wgmma.fence.sync.aligned;")
+            for step, offset in enumerate(offsets):
+                instruction = f"wgmma.mma_async.sp.sync.aligned.m64n{columns}k64.s32.s8.s8 {braced(sums)}, {ones}, b"
+                lines += _describe("b", start, offset), f"{instruction}, chosen{step}, 0, {bool(step or acc):d};"
+            return " ".join([*lines, "wgmma.commit_group.sync.aligned;", _WAIT])
+        instruction = "mma.sp::ordered_metadata.sync.aligned.m16n8k64.row.col.s32.s8.s8.s32"
+        for (step, offset), first in itertools.product(enumerate(offsets), range(0, columns, MMA_N)):
+            (whole, within), into = divmod(offset, SWIZZLE_BYTES), braced(sums[first // 2 : first // 2 + 4])
+            lines.append(f"xor.b32 low, {start[0]}, {within}; ldmatrix.sync.aligned.m8n8.x4.shared.b16")
+            lines.append(f"{{b0, b1, b2, b3}}, [low+{(whole + first) * SWIZZLE_BYTES}];")
+            lines.append(f"{instruction} {into}, {ones}, {{b0, b1, b2, b3}}, {into}, chosen{step}, 0;")
+        return " ".join(lines)
+
+    lane = thread_index() & (WARP - 1)  # For ldmatrix, each points to a row of one of four 8 × 8 matrices.
+    start = _descriptor(right) if on_hopper else right.tiles.memory.address(right.position(lane & -8, lane & 7))
+    operands = [words, start, *([] if acc is None else [acc])]
+    return inline_ptx(text, operands, [Shape((FRAGMENT_ROWS, columns), jnp.int32)])[0]
