@@ -115,6 +115,16 @@ def test_large_batches_stay_on_the_device_and_many_queries_go_in_groups(monkeypa
         index.add(Ragged.from_lengths(values, [307, 391]), ["x", "y"])
 
 
+@pytest.mark.parametrize("query_device", [None, 0])
+def test_queries_that_fill_a_size_bucket_are_searched_from_any_device(query_device, small_pieces):
+    rng, index = np.random.default_rng(0), Index(WIDTH, devices=jax.devices()[-2:])
+    documents = {name: exact(rng, 8) for name in range(20)}
+    index.add(batch(documents.values()), documents)
+    queries = [rng.integers(-2, 3, (length, WIDTH)).astype("float32") for length in (30, 2)]
+    placed = batch(queries) if query_device is None else jax.device_put(batch(queries), jax.devices()[query_device])
+    assert index.search(placed, 5) == numpy_search(documents, queries, 5)
+
+
 def two(value=1.0, dtype="float32"):
     return batch([np.ones((1, WIDTH), dtype), np.array([[1] * WIDTH, [value] * WIDTH], dtype)])
 

@@ -95,7 +95,8 @@ class GatheredMatmul:
         """The length of the vectors that are loaded, in elements of the source."""
         in_a_piece = _DEEPEST_PIECE // (self._lanes * self._codes_per_word)
         longest = min(VECTOR_BYTES // self.source.dtype.itemsize, in_a_piece)
-        return math.gcd(longest, self.source.shape[1])
+        words = self.source.shape[1]  # Signs are loaded faster than multiplied, so both lanes must get some.
+        return 1 if self._is_sparse and words % (2 * longest) else math.gcd(longest, words)
 
     @property
     def _features(self) -> int:
@@ -150,7 +151,9 @@ class GatheredMatmul:
         groups = tiles.rows // _STORED_AT_ONCE
         sync_threads()  # The last matmuls may still be reading.
         if self.dtype == BYTE_PAIRS:
-            repeat(self.pieces, lambda piece: tiles.fetch(piece, right, self.planes * first, self.planes * count, piece))
+            repeat(
+                self.pieces, lambda piece: tiles.fetch(piece, right, self.planes * first, self.planes * count, piece)
+            )
             commit_copies()
         else:
             repeat(self.pieces * groups, fill)

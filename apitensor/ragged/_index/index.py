@@ -65,7 +65,7 @@ class Index:
         A document whose id is there replaces the old one, and counts as added now. An empty document is kept, but never
         found. The id -1 is padding, as `batches` gives it: its document must be empty, and is left out.
         """
-        values, offsets = _concrete_rows("add", "documents", documents)
+        values, _, offsets = _concrete_rows("add", "documents", documents)
         names, lengths = as_ids("add", "ids", ids), np.diff(offsets)
         if len(names) != len(lengths):
             raise ValueError(f"add: there are {len(lengths)} documents and {len(names)} ids; each needs one id")
@@ -113,18 +113,17 @@ class Index:
         Ties go to the document added first. Only the ids in ``allowed`` are found, and if those are few, only their
         documents are read. It may name ids that are not there.
         """
-        values, offsets = _concrete_rows("search", "queries", queries)
+        checked = values, _, offsets = _concrete_rows("search", "queries", queries)
         k, names = as_count("search", "k", k, 1), None if allowed is None else as_ids("search", "allowed", allowed)
         if values.shape[1] != self.width:
             raise ValueError(f"search: queries have width {values.shape[1]}; the index has width {self.width}")
-        tokens = np.asarray(values)
-        if not (is_finite := np.isfinite(tokens[: offsets[-1]])).all():
-            query = offsets.searchsorted(is_finite.all(1).argmin(), side="right") - 1
-            raise ValueError(f"search: query {query} holds NaN or infinity; every row must be finite")
         with self._pieces.lock:
             check_kind("search", names or (), self._pieces.serials)
             pieces, serials = self._pieces.all, None if names is None else self._pieces.serials_of(names)
-            groups = search.launch(pieces, tokens, offsets, k, serials)
+            groups = search.launch(pieces, checked, k, serials)
+        if not (is_finite := np.isfinite(np.asarray(values)[: offsets[-1]])).all():  # while the devices work
+            query = offsets.searchsorted(is_finite.all(1).argmin(), side="right") - 1
+            raise ValueError(f"search: query {query} holds NaN or infinity; every row must be finite")
         return search.results(pieces, groups, k)
 
     def __getitem__(self, id: Id) -> jax.Array:
@@ -188,7 +187,7 @@ def _check_eager(function: str, *operands: Any) -> None:
         )
 
 
-def _concrete_rows(function: str, argument: str, sequences: Ragged) -> tuple[jax.Array, np.ndarray]:
+def _concrete_rows(function: str, argument: str, sequences: Ragged) -> search.Sequences:
     values, offsets = check_sequences(function, argument, sequences)
     _check_eager(function, values, offsets)
-    return values, np.asarray(offsets)
+    return search.Sequences(values, offsets, np.asarray(offsets))

@@ -53,7 +53,7 @@ class RowFormat(NamedTuple):
         return min(bucket_of(rows // 4, SMALLEST_CHUNK, 16), largest)
 
 
-def _keeping_width(*dtypes: DType) -> Any:
+def keeping_width(*dtypes: DType) -> Any:
     return jax.enable_x64(True) if any(dtype in WIDE for dtype in dtypes) else contextlib.nullcontext()
 
 
@@ -63,7 +63,7 @@ def _zeros(row_format: RowFormat, capacity: int) -> list[jax.Array]:
 
 
 def allocate(row_format: RowFormat, capacity: int, device: Any) -> list[jax.Array]:
-    with _keeping_width(row_format.dtype), jax.default_device(device):
+    with keeping_width(row_format.dtype), jax.default_device(device):
         return jax.device_put(_zeros(row_format, capacity), device)
 
 
@@ -77,7 +77,7 @@ def _write(arrays: list[jax.Array], chunk: Arrays, span: jax.Array) -> list[jax.
 
 def write(arrays: list[jax.Array], chunk: Arrays, first: int, count: int) -> None:
     """Put the first ``count`` rows of ``chunk`` into ``arrays`` from row ``first`` on, in place."""
-    with _keeping_width(arrays[-1].dtype):
+    with keeping_width(arrays[-1].dtype):
         operands = arrays, jax.device_put(list(chunk), arrays[0].device), np.array([first, count], int32)
         # Python runs no bytecode between this call and the assignment, where a Ctrl-C would lose the donated arrays.
         arrays[:] = itertools.chain.from_iterable(itertools.starmap(_write, [operands]))
@@ -145,7 +145,7 @@ def encoding_reader(values: Any, row_format: RowFormat) -> Reader:
     read = reader_of([values])
 
     def read_encoded(first: int, count: int, size: int) -> Arrays:
-        with _keeping_width(row_format.dtype):
+        with keeping_width(row_format.dtype):
             chunk = execute_bounded(_encode, read(first, count, size), {"row_format": row_format})
         return finished_with([values], chunk)
 

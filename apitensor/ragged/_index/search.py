@@ -1,8 +1,9 @@
 """Searching the pieces of an `Index`. One program on each device scores its pieces and picks the best of them all."""
 
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +15,9 @@ from apitensor._descriptions.ranking import from_key, to_key
 from apitensor._descriptions.search import PADDING
 from apitensor.ragged._index.ids import Id
 from apitensor.ragged._index.pieces import Piece
-from apitensor.ragged._index.rows import RowFormat
+from apitensor.ragged._index.rows import RowFormat, keeping_width
 from apitensor.ragged._maxsim.best import largest_keys
 from apitensor.ragged._maxsim.functions import maxsim
-from apitensor.ragged._programs import execute_bounded
 from apitensor.ragged._quantized.quantized import Quantized
 from apitensor.ragged._ragged import Ragged
 from apitensor.ragged._size_buckets import tight_bucket
@@ -26,12 +26,19 @@ _MOST_GATHERED = 1 / 8  # of the documents. For more, a scan of all is quicker, 
 _FEWEST_CANDIDATES, _FEWEST_PLACES = 32, 16
 # Queries go in groups, for which the kernels hold a maximum for each token and each document of a piece.
 _FEWEST_TOKENS, _MOST_TOKENS, _MAXIMA_BYTES = 32, 2048, 2**27
+_MOST_PROGRAMS = 64
 # What was found, by the bytes of a score: a key by which the best sorts first, the piece, the slot and the score.
 _RECORDS = {size: np.dtype(f"i{size}, i{size}, i{size}, f{size}") for size in (4, 8)}
 
 
+class Sequences(NamedTuple):
+    values: jax.Array
+    offsets: jax.Array
+    host_offsets: np.ndarray
+
+
 def launch(
-    pieces: Sequence[Piece], tokens: np.ndarray, offsets: np.ndarray, k: int, allowed: np.ndarray | None
+    pieces: Sequence[Piece], queries: Sequences, k: int, allowed: np.ndarray | None
 ) -> list[tuple[int, list[jax.Array]]]:
     """For each group of queries, their number and each device's `_search`. ``allowed`` is from `serials_of`."""
     by_device: dict[Any, dict[int, Piece]] = {}
@@ -39,21 +46,21 @@ def launch(
         if piece.used:
             by_device.setdefault(piece.device, {})[number] = piece
     is_few = allowed is not None and len(allowed) <= _MOST_GATHERED * sum(piece.live_count for piece in pieces)
-    shares, widest = [], 1
-    for own in by_device.values():
-        operands: list[Any] = [x for piece in own.values() for x in (*piece.arrays, *piece.tables)]
-        if allowed is not None:
-            operands.append(_chosen(list(own.values()), allowed, is_few))
-        widest = max(widest, operands[-1].shape[1] if is_few else max(piece.slots for piece in own.values()))
-        options = {"numbers": tuple(own), "row_format": own[min(own)].row_format, "k": bucket_of(k, _FEWEST_PLACES)}
-        shares.append((operands, options))
+    shares = [(own, None if allowed is None else _chosen(own.values(), allowed, is_few)) for own in by_device.values()]
+    sizes = [x.shape[1] for _, x in shares if x is not None] if is_few else [piece.slots for piece in pieces]
+    most = min(_MOST_TOKENS, bucket_of(_MAXIMA_BYTES // (8 * max(sizes, default=1)), _FEWEST_TOKENS))
     # A kernel takes as long for one token as for 32, so a GPU need not compile for fewer.
     fewest = _FEWEST_TOKENS if any(device.platform != "cpu" for device in by_device) else 8
-    most = min(_MOST_TOKENS, bucket_of(_MAXIMA_BYTES // (8 * widest), _FEWEST_TOKENS))
-    return [
-        (count, [execute_bounded(_search, (*queries, *operands), options) for operands, options in shares])
-        for count, queries in _groups(tokens, offsets, fewest, most)
-    ]
+
+    def start(group: tuple[Any, Any], own: dict[int, Piece], chosen: np.ndarray | None) -> jax.Array:
+        row_format, dtype = own[min(own)].row_format, group[0].dtype
+        layout = [(piece.capacity, piece.slots) for piece in own.values()]
+        types = (dtype, *map(len, group), chosen is None or chosen.shape, *layout)
+        program = _program(types, tuple(own), row_format, bucket_of(k, _FEWEST_PLACES))
+        with keeping_width(dtype, row_format.dtype):
+            return program(group, [(piece.arrays, piece.tables) for piece in own.values()], chosen)
+
+    return [(count, [start(group, *share) for share in shares]) for count, group in _groups(queries, fewest, most)]
 
 
 def results(
@@ -71,7 +78,7 @@ def results(
     return all_scores, all_ids
 
 
-def _chosen(pieces: list[Piece], allowed: np.ndarray, is_few: bool) -> np.ndarray:
+def _chosen(pieces: Collection[Piece], allowed: np.ndarray, is_few: bool) -> np.ndarray:
     """A row of candidates for each piece, or else a mask over the slots of all."""
     each = [piece.slots_of(allowed) for piece in pieces]
     if not is_few:
@@ -82,12 +89,18 @@ def _chosen(pieces: list[Piece], allowed: np.ndarray, is_few: bool) -> np.ndarra
     return candidates
 
 
-def _groups(tokens: np.ndarray, offsets: np.ndarray, fewest: int, most: int) -> Iterator[tuple[int, Any]]:
+def _groups(queries: Sequences, fewest: int, most: int) -> Iterator[tuple[int, tuple[Any, Any]]]:
     """Values and offsets for about ``most`` tokens at a time, in size buckets. With each, the real queries' count."""
-    first = 0
-    while first < len(offsets) - 1:
+    offsets, count, most_queries = queries.host_offsets, len(queries.host_offsets) - 1, max(most // _FEWEST_TOKENS, 1)
+    is_bucket = len(queries.values) == tight_bucket(max(offsets.item(-1), fewest)) and count == bucket_of(count)
+    is_one_group = len(queries.values) <= most and count <= most_queries
+    if is_bucket and is_one_group and not (queries.values.committed or queries.offsets.committed):
+        yield count, queries[:2]  # They need no trip through the host, and JAX may take them to any device.
+        return
+    tokens, first = np.asarray(queries.values), 0
+    while first < count:
         end = int(offsets.searchsorted(int(offsets[first]) + most, side="right")) - 1
-        end = max(first + 1, min(end, first + max(most // _FEWEST_TOKENS, 1)))
+        end = max(first + 1, min(end, first + most_queries))
         own = tokens[offsets[first] : offsets[end]]
         values = np.zeros((tight_bucket(max(len(own), fewest)), tokens.shape[1]), tokens.dtype)
         values[: len(own)] = own
@@ -105,23 +118,30 @@ def _keys(queries: Ragged, documents: Any, mask: jax.Array, candidates: jax.Arra
     return jnp.where(mask[None], keys, jnp.iinfo(keys.dtype).min)
 
 
-def _search(*operands: jax.Array, numbers: tuple[int, ...], row_format: RowFormat, k: int) -> jax.Array:
-    """From the queries, the arrays and tables of the pieces with these ``numbers``, and perhaps the `_chosen`.
+@functools.lru_cache(maxsize=_MOST_PROGRAMS)
+def _program(types: Hashable, *options: Any) -> Callable[..., jax.Array]:
+    """As for `execute_bounded`, which takes too long to look at the type of every array of every piece."""
 
-    The result is ``[queries, k]`` `_RECORDS` in the host's memory. A transfer after the program would take a GPU as
-    long as the search does.
+    def search(*operands: Any) -> jax.Array:
+        return _search(*operands, *options)
+
+    return jax.jit(search, keep_unused=True)
+
+
+def _search(group: Any, pieces: Any, chosen: Any, numbers: tuple[int, ...], row_format: RowFormat, k: int) -> jax.Array:
+    """The best `_RECORDS` of each query in the pieces with these ``numbers``, in any order.
+
+    They go straight into the host's memory. On a GPU, a transfer after the program takes as long as the search.
     """
-    (width, bits, _), rest = row_format, iter(operands[2:])
-    pieces = [[next(rest) for _ in range(len(row_format.parts) + 2)] for _ in numbers]
-    queries, chosen = Ragged.tree_unflatten(None, operands[:2]), next(rest, None)
+    (width, bits, _), queries = row_format, Ragged.tree_unflatten(None, group)
     candidates = chosen if chosen is not None and chosen.ndim == 2 else None
 
     def documents(arrays: Any) -> Ragged | Quantized:
         return Ragged.tree_unflatten(None, arrays) if bits is None else Quantized.tree_unflatten((bits, width), arrays)
 
     each = [
-        _keys(queries, documents(arrays), mask, None if candidates is None else candidates[index])
-        for index, (*arrays, mask) in enumerate(pieces)
+        _keys(queries, documents((*arrays, offsets)), mask, None if candidates is None else candidates[index])
+        for index, (arrays, (offsets, mask)) in enumerate(pieces)
     ]
     keys, nothing = jnp.concatenate(each, axis=1), jnp.iinfo(each[0].dtype).min
     if chosen is not None and candidates is None:
