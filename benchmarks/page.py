@@ -4,11 +4,27 @@ import argparse
 import itertools
 import json
 import operator
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 OURS = "apitensor"  # Every variant of ours starts with it.
+_NOT_PEERS = {"JAX's dispatch alone"}  # a floor, and no way to write the program
+# The manual's chart: for each family in turn, how the names of its bars read. A variant's name follows a colon.
+_CHARTED = {
+    "compiled": r"\d+ steps of [^:]*",
+    "attention": r"[^:]*",
+    "norms": r"layer_norm with a residual, (131072 × 768|held out).*|(rms_norm|normalize), 131072 × 768, forward",
+    "losses": r"[^:]*",
+    "match": r"[^:]*(forward|gradient)",
+    "maxsim": r"[^:]*",
+    "segments": r"(?!mean)[^:]*forward",
+    "editing": r"\w+, forward",
+    "slices": r"accumulate, (odd offsets, bfloat16|held out)|\d+ appends to a cache, bfloat16",
+    "nn": r"(bias \+ gelu|lstm_gates), (bfloat16|held out).*",
+    "optim": r"[^:,]*, adamw( in 8 bits)?, loop of \d+|resnet50, adamw, call.*|training 12 layers.*",
+}
 
 
 class Comparison(NamedTuple):
@@ -23,8 +39,12 @@ class Comparison(NamedTuple):
 
 
 def compare(rows: list[dict[str, Any]]) -> Iterator[Comparison]:
-    for (family, case), group in itertools.groupby(rows, operator.itemgetter("family", "case")):
-        contenders = list(group)
+    """The rows of a case may lie apart, as when several runs are joined."""
+    cases: dict[tuple[str, str], list[dict[str, Any]]] = {}
+    for row in rows:
+        if row["contender"] not in _NOT_PEERS:
+            cases.setdefault((row["family"], row["case"]), []).append(row)
+    for (family, case), contenders in cases.items():
         peers = [row for row in contenders if row["right"] and not row["contender"].startswith(OURS)]
         fastest = min(peers, key=operator.itemgetter("seconds"), default=None)
         for row in contenders:
@@ -46,6 +66,15 @@ def tables(comparisons: list[Comparison]) -> Iterator[str]:
 
 def _microseconds(row: dict[str, Any]) -> str:
     return f"{row['seconds'] * 1e6:,.0f}"
+
+
+def charted(comparisons: list[Comparison]) -> list[Comparison]:
+    """Those that the manual's chart shows. A run that has none of them is shown whole."""
+    with_peers = [x for x in comparisons if x.peer]
+    chosen = [
+        x for family, bars in _CHARTED.items() for x in with_peers if x.family == family and re.fullmatch(bars, x.case)
+    ]
+    return chosen or with_peers
 
 
 def draw(comparisons: list[Comparison], title: str, path: Path) -> None:
@@ -77,7 +106,7 @@ def main(argv: list[str] | None = None) -> None:
     comparisons = list(compare(record["rows"]))
     print(*tables(comparisons), sep="\n")
     if arguments.chart:
-        draw(comparisons, f"{record['device']}, JAX {record['jax']}", arguments.chart)
+        draw(charted(comparisons), f"{record['device']}, JAX {record['jax']}", arguments.chart)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from scipy import special
 
 from apitensor import nn
 from benchmarks.families.slices import random
-from benchmarks.inputs.workloads import held_out
+from benchmarks.inputs.workloads import HELD_OUT, held_out
 from benchmarks.measuring.harness import (
     Case,
     Contender,
@@ -100,11 +100,9 @@ def _of_a_linear_layer(classes: int, width: int) -> Iterator[Contender]:
 
 def cases() -> Iterator[Case]:
     for classes, width in _WIDTHS.items():
-        rows = _ROWS // 2
+        rows, size = _ROWS // 2, HELD_OUT if classes == _HELD_OUT[0] else f"{classes} classes"
         contenders, moved = functools.partial(_of_logits, rows, classes), 2 * rows * classes * jnp.dtype(DTYPE).itemsize
-        yield Case(f"cross_entropy, {classes} classes", contenders, _TOLERANCE, bytes=moved)
+        yield Case(f"cross_entropy, {size}", contenders, _TOLERANCE, bytes=moved)
         contenders = functools.partial(_of_a_linear_layer, classes, width)
-        yield Case(
-            f"linear_cross_entropy, {classes} classes", contenders, _TOLERANCE, flops=6 * _ROWS * classes * width
-        )
+        yield Case(f"linear_cross_entropy, {size}", contenders, _TOLERANCE, flops=6 * _ROWS * classes * width)
     yield Case("a language model's step", language_model.contenders, 3 * _TOLERANCE)

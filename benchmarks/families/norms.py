@@ -13,7 +13,7 @@ from jax import lax
 
 from apitensor import nn
 from benchmarks.families.slices import random
-from benchmarks.inputs.workloads import held_out
+from benchmarks.inputs.workloads import HELD_OUT, held_out
 from benchmarks.measuring.harness import (
     Case,
     Contender,
@@ -120,10 +120,11 @@ def _between_products(name: str, rows: int, width: int) -> Iterator[Contender]:
 def cases() -> Iterator[Case]:
     for name, norm in _NORMS.items():
         for rows, width in _SHAPES:
+            shape = HELD_OUT if (rows, width) == _HELD_OUT else f"{rows} × {width}"
             for with_gradient in False, True:
                 arrays = 2 + norm.has_residual + (3 + norm.has_residual) * with_gradient
                 yield Case(
-                    f"{name}, {rows} × {width}, {'with gradient' if with_gradient else 'forward'}",
+                    f"{name}, {shape}, {'with gradient' if with_gradient else 'forward'}",
                     functools.partial(_alone, name, (rows, width), with_gradient),
                     _TOLERANCE,
                     bytes=arrays * rows * width * jnp.dtype(DTYPE).itemsize,

@@ -14,10 +14,12 @@ import jax.numpy as jnp
 
 from apitensor import nn, slices
 from benchmarks.families.slices import random
+from benchmarks.inputs.workloads import HELD_OUT, held_out
 from benchmarks.measuring.harness import Case, Contender, and_gradient
 from benchmarks.measuring.timing import ON_GPU
 
 _SHAPE, _DTYPE = ((8192, 8192), "bfloat16") if ON_GPU else ((1024, 1024), "float32")
+_TOLERANCE = 2e-2 if ON_GPU else 1e-4
 
 
 _OURS = SimpleNamespace(
@@ -56,9 +58,9 @@ def _distance(actual: jax.Array, expected: jax.Array) -> jax.Array:
     return jnp.linalg.vector_norm(actual - expected) / jnp.linalg.vector_norm(expected)
 
 
-def _contenders(name: str, with_gradient: bool) -> Iterator[Contender]:
+def _contenders(name: str, shape: tuple[int, int], with_gradient: bool) -> Iterator[Contender]:
     kinds, program = PROGRAMS[name]
-    arguments = [random(_SHAPE[kind == "b" :], _DTYPE, seed) for seed, kind in enumerate(kinds)]
+    arguments = [random(shape[kind == "b" :], _DTYPE, seed) for seed, kind in enumerate(kinds)]
     ours, plain = (functools.partial(program, library) for library in (_OURS, _PLAIN))
     if with_gradient:
         arguments.insert(0, random(jax.eval_shape(plain, *arguments).shape, _DTYPE, len(kinds)))
@@ -76,4 +78,8 @@ def cases() -> Iterator[Case]:
     for name in PROGRAMS:
         for with_gradient in (False, True):
             title = f"{name}, {'with gradient' if with_gradient else 'forward'}"
-            yield Case(title, functools.partial(_contenders, name, with_gradient), 2e-2 if ON_GPU else 1e-4)
+            yield Case(title, functools.partial(_contenders, name, _SHAPE, with_gradient), _TOLERANCE)
+    if ON_GPU:
+        place, rows, columns = held_out("programs", range(len(PROGRAMS)), range(4000, 16_000), range(2048, 8193, 256))
+        name = list(PROGRAMS)[place]
+        yield Case(f"{HELD_OUT}: {name}", functools.partial(_contenders, name, (rows, columns), True), _TOLERANCE)

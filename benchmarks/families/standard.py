@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import apitensor as xp
+from benchmarks.inputs.workloads import HELD_OUT, held_out
 from benchmarks.measuring.harness import Case, Contender, relative_error, to_float64
 from benchmarks.measuring.timing import ON_GPU
 
@@ -208,9 +209,12 @@ def _imports() -> Iterator[Contender]:
 
 
 def cases() -> Iterator[Case]:
-    for tokens, dtype in [(TOKENS, "float32"), (TOKENS, "bfloat16"), (TOKENS - 3, "bfloat16")]:
+    blocks = [(TOKENS, "float32", ""), (TOKENS, "bfloat16", ""), (TOKENS - 3, "bfloat16", "")]
+    if ON_GPU:
+        blocks.append((held_out("standard", range(256, 1024))[0], "bfloat16", f", {HELD_OUT}"))
+    for tokens, dtype, note in blocks:
         contenders = functools.partial(_transformers, tokens, dtype)
-        name = f"transformer block, {tokens} tokens, {dtype}"
+        name = f"transformer block, {tokens} tokens, {dtype}{note}"
         yield Case(name, contenders, TOLERANCE[dtype], flops=_transformer_flops(tokens))
     for name, call in EAGER_CALLS.items():
         yield Case(f"eager {name}", functools.partial(_eager_calls, call), TOLERANCE["float32"])
