@@ -129,6 +129,7 @@ def test_every_function_can_be_pickled_and_copied():
         ("xp.add(v, v, out=np.ones(4))", TypeError, "out is of type ndarray; only an Array can be changed"),
         ("xp.add.at(j, [0], 0.5)", TypeError, "without changing kind"),
         ("xp.fill_diagonal(np.eye(2), 0)", TypeError, "only an Array can be changed"),
+        ("xp.eye(2, M=-1)", ValueError, "eye: M is -1"),
         ("xp.insert(j, 0, 0.5)", TypeError, "without changing kind"),
         ("xp.max(v, where=b)", ValueError, "initial is None"),
         ("xp.subtract.reduce(m, None)", ValueError, "it must be one axis"),
