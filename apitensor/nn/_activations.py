@@ -3,7 +3,7 @@
 from typing import Any
 
 from apitensor._array.boundary import ArrayLike
-from apitensor._array.dtypes import HALF, SCALAR_RANKS
+from apitensor._array.dtypes import SCALAR_RANKS
 from apitensor.nn import _formulas
 from apitensor.nn._call import Destination, Input, call, checked, checked_bias, elementwise
 
@@ -13,7 +13,8 @@ def _activate(
 ) -> ArrayLike:
     x = checked(name, "x", x, integers=integers)
     biases = [] if bias is None else [checked_bias(name, bias, x)]
-    return call(name, elementwise(formula, biases=len(biases)), (x, *biases, *parameters), out=out)
+    function = elementwise(_formulas.for_inputs(formula, x), biases=len(biases))
+    return call(name, function, (x, *biases, *parameters), out=out)
 
 
 def _checked_alpha(name: str, alpha: Any) -> Any:
@@ -25,13 +26,10 @@ def _checked_alpha(name: str, alpha: Any) -> Any:
     return alpha
 
 
-def gelu_formula(name: str, approximate: bool, *inputs: Any) -> _formulas.ScalarFormula:
+def gelu_formula(name: str, approximate: bool) -> _formulas.ScalarFormula:
     if not isinstance(approximate, bool):
         raise TypeError(f"{name}: approximate is {approximate!r}; it must be True or False")
-    if approximate:
-        return _formulas.tanh_gelu
-    short = len({x.dtype for x in inputs}) == 1 and inputs[0].dtype in HALF
-    return _formulas.gelu_16_bits if short else _formulas.gelu
+    return _formulas.tanh_gelu if approximate else _formulas.gelu
 
 
 def relu(x: Input, *, bias: Input | None = None, out: Destination | None = None) -> ArrayLike:
@@ -117,8 +115,7 @@ def gelu(
     >>> gelu(xp.asarray([-xp.inf, 10.0])).tolist()
     [0.0, 10.0]
     """
-    x = checked("gelu", "x", x)
-    return _activate("gelu", gelu_formula("gelu", approximate, x), x, bias, out)
+    return _activate("gelu", gelu_formula("gelu", approximate), x, bias, out)
 
 
 def silu(x: Input, *, bias: Input | None = None, out: Destination | None = None) -> ArrayLike:

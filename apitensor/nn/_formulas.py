@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from apitensor._array.dtypes import float64
+from apitensor._array.dtypes import HALF, float64
 from apitensor._array.extremes import maximum, minimum
 from apitensor._formula.approximation import approximately
 from apitensor._formula.polynomials import polynomial
@@ -97,7 +97,11 @@ def _tanh_given(x: jax.Array, gate: jax.Array) -> jax.Array:
     return jnp.where(jnp.abs(x) < 1 / 16, x * polynomial(x * x, (1, -1 / 3)), 2 * gate - 1)
 
 
-@_with_slopes(lambda x: -dsigmoid(x) * _tanh_given(0.5 * x, sigmoid(x)))
+def _dsigmoid_slope(x: jax.Array) -> jax.Array:
+    return -dsigmoid(x) * _tanh_given(0.5 * x, sigmoid(x))
+
+
+@_with_slopes(_dsigmoid_slope)
 def dsigmoid(x: jax.Array) -> jax.Array:
     odds = _decay(1, x)
     value = jnp.reciprocal(1 + odds)  # A gradient that also needs the sigmoid computes it once.
@@ -247,7 +251,49 @@ def _exact_gelu(short: bool) -> ScalarFormula:
 
 
 gelu = _exact_gelu(short=False)
-gelu_16_bits = _exact_gelu(short=True)  # A 16-bit kernel has time for half as many instructions for each element.
+
+
+@_with_slopes(_dsigmoid_slope)
+def _dsigmoid_16_bits(x: jax.Array) -> jax.Array:
+    """From the side where it cannot overflow. If it shared the sigmoid's exponential, XLA would store that."""
+    return _decay(1, jnp.abs(x)) * jnp.square(_sigmoid_16_bits(jnp.abs(x)))
+
+
+@_with_slopes(_dsigmoid_16_bits)
+def _sigmoid_16_bits(x: jax.Array) -> jax.Array:
+    return jnp.square(lax.rsqrt(1 + _decay(1, x)))  # XLA's division takes more instructions.
+
+
+def _silu_16_bits_slope(x: jax.Array) -> jax.Array:
+    gate = _sigmoid_16_bits(x)
+    return gate * (1 + jnp.clip(x, -_far(x), _far(x)) * (1 - gate))
+
+
+@_with_slopes(_silu_16_bits_slope)
+def _silu_16_bits(x: jax.Array) -> jax.Array:
+    """Where the exponential overflows it gives 0, for a true size of at most 2⁻¹²¹."""
+    return maximum(x, -_far(x)) * _sigmoid_16_bits(x)
+
+
+_SINH = (1, 0.16676992, 0.00818202, 0.00024315)  # sinh(x) / x, in x²: a minimax fit that gives tanh to 1.4e-5
+_TANH_IS_ONE = 6.0
+
+
+@_with_slopes(dtanh)
+def _tanh_16_bits(x: jax.Array) -> jax.Array:
+    x = minimum(maximum(x, -_TANH_IS_ONE), _TANH_IS_ONE)
+    sinh = x * polynomial(x * x, _SINH)
+    return sinh * lax.rsqrt(1 + sinh * sinh)
+
+
+# Memory leaves time for half as many instructions for each 16-bit element, whose rounding hides a cheaper formula.
+_FOR_16_BITS = {gelu: _exact_gelu(short=True), sigmoid: _sigmoid_16_bits, silu: _silu_16_bits, tanh: _tanh_16_bits}
+
+
+def for_inputs(formula: ScalarFormula, *inputs: Any) -> ScalarFormula:
+    """The cheapest form of an activation that is accurate in the dtype of its result."""
+    is_short = len({x.dtype for x in inputs}) == 1 and inputs[0].dtype in HALF
+    return _FOR_16_BITS.get(formula, formula) if is_short else formula
 
 
 @approximately

@@ -29,8 +29,7 @@ def geglu(gate: Input, up: Input | None = None, *, bias: Input | None = None, ap
     >>> geglu(xp.asarray([10.0]), xp.asarray([3.0])).tolist()
     [30.0]
     """
-    inputs = _inputs("geglu", gate, up)
-    return _gated_unit("geglu", gelu_formula("geglu", approximate, *inputs), inputs, bias)
+    return _gated_unit("geglu", gelu_formula("geglu", approximate), _inputs("geglu", gate, up), bias)
 
 
 def lstm_gates(gates: Input, c: Input, *, bias: Input | None = None) -> tuple[ArrayLike, ArrayLike]:
@@ -69,6 +68,7 @@ def _times_up(activation: _formulas.ScalarFormula) -> _formulas.ScalarFormula:
 
 
 def _gated_unit(name: str, activation: _formulas.ScalarFormula, inputs: list[Any], bias: Any) -> ArrayLike:
+    activation = _formulas.for_inputs(activation, *inputs)
     gate, parts, biases = inputs[0], [2] if len(inputs) == 1 else [1, 1], 0
     if bias is not None:
         width = gate.shape[-1] // parts[0] if gate.shape else 0

@@ -101,6 +101,13 @@ def test_second_derivatives(path, name):
     assert_allclose(second, [*derivatives(name, points.tolist(), 2), 0, 0, 0], rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.parametrize("name", ["sigmoid", "tanh", "silu"])
+def test_second_derivatives_of_the_formulas_for_16_bits(path, name):
+    points = np.array([-30, -5, -1.5, -0.25, 0, 0.5, 3, 100, -200, -1e30, 1e30], jnp.bfloat16)
+    second = jax.jit(jax.vmap(jax.grad(jax.grad(FUNCTIONS[name][0]))))(points).astype("float32")
+    assert_allclose(second, [*derivatives(name, points[:-3].tolist(), 2), 0, 0, 0], rtol=2**-7, atol=1e-30)
+
+
 @pytest.mark.parametrize("name", ["sigmoid", "tanh"])
 def test_third_derivatives_on_both_sides_of_the_series(path, name):
     points = np.array([-30, -0.13, -0.06, 0, 0.07, 0.12, 3], np.float32)
