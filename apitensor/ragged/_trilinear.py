@@ -4,15 +4,16 @@ Each takes two of the arrays and gives one like the third. Its tangent is itself
 other two, so derivatives of every order run on the same three kernels.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from apitensor._array.arguments.operands import KERNEL_FLOATS
-from apitensor._primitive.definition import Rules, Shape, define_primitive
+from apitensor._primitive.definition import Rules, Shape, define_primitive, jvp_through
 
 
 def why_no_product_kernel(*operands: Shape, precision: Any, **_: Any) -> str | None:
@@ -34,11 +35,24 @@ def bilinear_tangent(operation: Callable[..., jax.Array], operands: Sequence[Any
     return functools.reduce(jnp.add, terms) if terms else None
 
 
+def _transpose_through(function: Callable[..., Any], cotangent: Any, operands: Sequence[Any], **params: Any) -> Any:
+    """The transpose of ``function``, which is linear in the operands that come as a `Shape`."""
+    zeros = {i: jnp.zeros_like(x) for i, x in enumerate(operands) if isinstance(x, Shape)}
+    _, pull_back = jax.vjp(lambda linear: function(*(dict(enumerate(operands)) | linear).values(), **params), zeros)
+    return [*map(pull_back(cotangent)[0].get, range(len(operands)))]
+
+
+class _Derivative(NamedTuple):
+    roles: str  # of its two operands
+    bind: Callable[..., jax.Array]
+    rules: Rules
+
+
 class TrilinearForm:
     """Its three arrays are known by a letter each. Every primitive has the parameter ``result``, a `Shape`."""
 
     def __init__(self) -> None:
-        self._derivatives: dict[str, tuple[str, Callable[..., jax.Array]]] = {}
+        self._derivatives: dict[str, _Derivative] = {}
 
     def define(self, name: str, signature: str, **paths: Any) -> Callable[..., jax.Array]:
         """``signature`` is as in ``"ab->c"``. Integer operands may follow the two arrays. ``paths`` are `Rules`."""
@@ -51,7 +65,7 @@ class TrilinearForm:
             arrays, rest = dict(zip(roles, operands, strict=False)) | {result_role: cotangent}, operands[2:]
 
             def derivative(role: str) -> jax.Array:
-                others, operation = self._derivatives[role]
+                others, operation, _ = self._derivatives[role]
                 return operation(*(arrays[other] for other in others), *rest, result=arrays[role], **params)
 
             return [derivative(role) if isinstance(arrays[role], Shape) else None for role in roles] + [None] * len(
@@ -66,5 +80,60 @@ class TrilinearForm:
             **paths,
         )
         bind = define_primitive(name, rules)
-        self._derivatives[result_role] = (roles, bind)
+        self._derivatives[result_role] = _Derivative(roles, bind, rules)
         return bind
+
+    def define_tangent(self, name: str, role: str, *, gradients_kernel: Callable[..., Any]) -> Callable[..., Any]:
+        """`bilinear_tangent` for the primitive that gives ``role``, with a transpose that is one launch.
+
+        ``gradients_kernel(cotangent, a, b, *rest)`` gives the cotangents of that primitive's operands a and b. Where
+        both move, two more primitives stand for the tangent and for that kernel. Their own derivatives take them apart.
+        """
+        roles, bind, rules = self._derivatives[role]
+
+        def tangent(path: Any, a: jax.Array, b: jax.Array, da: Any, db: Any, *rest: Any, **params: Any) -> jax.Array:
+            return bilinear_tangent(functools.partial(path, **params), (a, b, *rest), (da, db))
+
+        def gradients(path: Any, g: jax.Array, a: jax.Array, b: jax.Array, *rest: Any, **params: Any) -> list[Any]:
+            arrays = dict(zip(role + roles, (g, a, b), strict=True))
+            return [
+                path(derivative)(*map(arrays.get, derivative.roles), *rest, result=Shape(x.shape, x.dtype), **params)
+                for derivative, x in zip((self._derivatives[x] for x in roles), (a, b), strict=True)
+            ]
+
+        def transpose(cotangent: jax.Array, operands: Sequence[Any], *, result: Shape, **params: Any) -> list[Any]:
+            a, b, da, db, *rest = operands
+            if not (isinstance(da, Shape) and isinstance(db, Shape)):
+                return _transpose_through(tangent_apart, cotangent, operands, result=result, **params)
+            return [None, None, *both_gradients(cotangent, a, b, *rest, **params), *[None] * len(rest)]
+
+        tangent_apart = functools.partial(tangent, bind)
+        gradients_apart = functools.partial(gradients, lambda derivative: derivative.bind)
+        both_tangents = define_primitive(
+            f"{name}_tangent",
+            dataclasses.replace(
+                rules,
+                xla=functools.partial(tangent, rules.xla),
+                kernel=functools.partial(tangent, rules.kernel),
+                jvp=functools.partial(jvp_through, tangent_apart),
+                transpose=transpose,
+            ),
+        )
+        both_gradients = define_primitive(
+            f"{name}_gradients",
+            dataclasses.replace(
+                rules,
+                shape=lambda g, a, b, *rest, **params: [a, b],
+                xla=functools.partial(gradients, lambda derivative: derivative.rules.xla),
+                kernel=gradients_kernel,
+                jvp=functools.partial(jvp_through, gradients_apart),
+                transpose=functools.partial(_transpose_through, gradients_apart),
+                multiple_results=True,
+            ),
+        )
+
+        def tangent_of(operands: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
+            (a, b, *rest), (da, db) = operands, tangents
+            return (tangent_apart if da is None or db is None else both_tangents)(a, b, da, db, *rest, **params)
+
+        return tangent_of

@@ -94,7 +94,8 @@ def _match(dtype, width, pairs, precision=None):
         x, y = Ragged(x, x_offsets), Ragged(y, y_offsets)
         matches = ragged.match_matrix(x, w / 8, y, size=4_000_001, precision=precision)
         pooled = ragged.topk_mean(matches, (1, 3)), ragged.match_topk(x, w / 8, y, (16,), precision=precision)
-        return matches.values, *(x.values for x in pooled)
+        fixed = jax.lax.stop_gradient((x, w / 8, y))  # which takes the kernel that keeps no winners
+        return matches.values, *(x.values for x in (*pooled, ragged.match_topk(*fixed, (1, 5), precision=precision)))
 
     arrays = eighths(2000, width, dtype=dtype), eighths(width, 3, width, dtype=dtype), eighths(3000, width, dtype=dtype)
     # x's gradient is cuBLAS's, which cannot be compiled without that library.
@@ -208,8 +209,9 @@ CASES = [
     _attention("bfloat16", 4, 4, 64, 40),
     _attention("float16", 3, 1, 80, 40, masks_keys=True),
     _attention("float16", 1, 1, 256, 3, window=(200, 10)),
-    # Whole vectors and a long x; vectors of two elements, and pieces too many to keep; TF32; exact products.
+    # A long x; a short one; vectors of two elements, and pieces too many to keep; TF32; exact products.
     _match("bfloat16", 128, 10),
+    _match("bfloat16", 64, 500),
     _match("float16", 1022, 2000),
     _match("float32", 300, 10),
     _match("float32", 7, 10, "highest"),

@@ -10,13 +10,7 @@ from tests.support import kernels_in, lower_for_cuda
 
 pytestmark = pytest.mark.kernels
 
-MATCH_KERNELS = [
-    "match_matrix",
-    "match_projection",
-    "match_projection_gradient",
-    "match_w_gradient",
-    "match_y_gradient",
-]
+MATCH_KERNELS = ["match_gradients", "match_matrix", "match_projection", "match_w_gradient"]
 
 
 def operands(dtype, rows=640, width=100, members=()):
@@ -34,9 +28,11 @@ def main_kernels(text):
 
 @pytest.mark.parametrize(("rows", "width"), [(640, 100), (64, 128), (640, 300)])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
-def test_a_gpu_gets_one_kernel_forward_and_four_backward(dtype, rows, width):
+def test_a_gpu_gets_one_kernel_forward_and_three_backward(dtype, rows, width):
     with xp.implementation("pallas"):
-        assert main_kernels(lower_for_cuda(loss_and_gradient, *operands(dtype, rows, width))) == MATCH_KERNELS
+        kernels = main_kernels(lower_for_cuda(loss_and_gradient, *operands(dtype, rows, width)))
+    # A short x is projected before it is matched, by our own kernel in 16 bits.
+    assert kernels == sorted(MATCH_KERNELS + ["match_projection"] * (rows == 64 and dtype != "float32"))
 
 
 def test_vmap_adds_no_launch_and_no_loop():
@@ -67,7 +63,7 @@ def test_poolings_are_kernels_forward_and_backward(name, dtype, width):
     shapes = operands(dtype, width=width)
     assert name in main_kernels(lower_for_cuda(loss, *shapes))
     backward = {
-        "topk_mean": {"match_y_gradient"},
+        "topk_mean": {"match_gradients"},
         "match_topk": {"winners_row_gradient", "winners_y_gradient"},
         "maxsim": {"winners_row_gradient", "maxsim_gradient"},
     }[name]
@@ -96,4 +92,4 @@ def test_no_integer_is_taken_for_unsigned(monkeypatch):
         )
 
     monkeypatch.setattr(FragmentedArray, "select", select)
-    assert len(set(main_kernels(lower_for_cuda(jax.grad(loss, (0, 1, 2)), *operands("bfloat16", 64, 36))))) == 12
+    assert len(set(main_kernels(lower_for_cuda(jax.grad(loss, (0, 1, 2)), *operands("bfloat16", 64, 36))))) == 11

@@ -82,8 +82,9 @@ def test_empty_arrays(path, options):
 
 
 @pytest.mark.gpu
-def test_so_many_pairs_that_a_block_takes_three_rounds_to_find_its_own(path):
+def test_a_huge_pair_among_so_many_that_a_block_lists_them_in_several_turns(path):
     lengths = np.random.default_rng(0).integers(0, 4, (2, 40_000))
+    lengths[:, 777] = 30_000, 3
     check_against_numpy(random_batch(0, *lengths, dtype="float16"), "float16")
 
 

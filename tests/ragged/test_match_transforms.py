@@ -88,6 +88,15 @@ def test_second_derivatives_agree_with_differences_of_the_numpy_gradient(path, o
         assert_close(product, (after - before) / 2e-6, 1e-5)
 
 
+def test_the_transpose_of_the_gradient_is_the_tangent(path):
+    direction = random_batch(9, [3, 4], [5, 2], capacities=(9, 10))
+    *primals, x_offsets, y_offsets = BATCH.on_device("float32")
+    result, pull_back = jax.vjp(lambda *a: values(*a, x_offsets, y_offsets), *primals)
+    (tangent,) = jax.linear_transpose(pull_back, result)(direction.on_device("float32")[:3])
+    terms = [expected_values(BATCH._replace(**{name: getattr(direction, name)})) for name in "xwy"]
+    assert_close(tangent, sum(terms), 1e-5)
+
+
 def test_scan_and_checkpoint(path):
     @jax.checkpoint
     def add_batch(w, total, batch):

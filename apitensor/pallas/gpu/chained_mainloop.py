@@ -39,7 +39,9 @@ def chained_pipeline(
         return Pipeline(steps, functools.partial(fetch, pair), buffers)
 
     def fetch_either(step: jax.Array, stage: jax.Array) -> None:
-        own = jax.tree.map(functools.partial(where, step < steps), pair._replace(following=None), following)
+        own = jax.tree.map(
+            functools.partial(where, step < steps), pair._replace(following=None, steps_before=None), following
+        )
         fetch(own, step - where(step < steps, 0, steps), stage)
 
     further = where(following.span_length < 0, 0, steps_of(following))

@@ -1,5 +1,6 @@
 """What the kernels are being lowered for."""
 
+import os
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ _HOPPER = (9, 0)
 _SHARED_KB = {(8, 0): 164, (8, 7): 164, (9, 0): 228, (10, 0): 228, (10, 3): 228, (11, 0): 228}
 _LEAST_SHARED_KB = 100
 _USUAL_SMS = 132
+_MOST_WARPGROUPS = 8
 _INTERPRETED_SMS = 2  # enough that blocks share the work
 
 _pretended = jax.make_user_context(default_value=None)
@@ -71,6 +73,16 @@ def why_no_kernels() -> str | None:
     if min(_capabilities()) < _HOPPER and not _pretended.value and get_default_device().platform != "gpu":
         return "Mosaic writes for JAX's default device, and for capability 9.0 if that is no GPU"
     return None
+
+
+def most_warpgroups() -> int:
+    """In a block of plain Pallas. Only Hopper has the barriers for several.
+
+    In the interpreter, each that waits takes up a thread of XLA's pool, as do the two callbacks around them.
+    """
+    if interpreting():
+        return max(1, max(os.cpu_count() or 1, jax.local_device_count("cpu")) - 2)
+    return _MOST_WARPGROUPS if current_gpu().is_hopper else 1
 
 
 def why_no_plain_kernels() -> str | None:

@@ -35,12 +35,16 @@ class InterpretedBuffer(Buffer):
     member: Index
     marks: Any  # one flag for the whole launch, which a load sets if it is out of bounds or unaligned
 
+    @property
+    def _end(self) -> int:
+        return self.ref.shape[0] - 2
+
     def _positions(
         self, index: Sequence[Index], mask: Any, part: Part, shape: tuple[int, ...], length: int
     ) -> jax.Array:
         """Where each element lies in `ref`."""
         *leading, last = (lax.broadcast_to_rank(jnp.int32(x), len(shape)) for x in index)
-        mask, zero = np.True_ if mask is None else mask, self.ref.shape[0] - 2
+        mask, zero = np.True_ if mask is None else mask, self._end
         within = lax.broadcasted_iota(jnp.int32, shape, len(shape) - 1) & (length - 1) if length > 1 else 0
         if len(shape) != 3 and length > 1:  # As on a GPU, a vector takes the index and mask of its first element.
             pairs = (jnp.broadcast_to(x, shape)[..., ::length] for x in (*leading, last, mask))
@@ -68,11 +72,11 @@ class InterpretedBuffer(Buffer):
         self.load(*index, mask=mask)
 
     def _gather(self, positions: jax.Array) -> jax.Array:
-        self.marks[...] = self.marks[...].at[positions - (self.ref.shape[0] - 1)].set(True, **_DROPPING)
+        self.marks[...] = self.marks[...].at[positions - (self._end + 1)].set(True, **_DROPPING)
         return self.ref[...].at[positions].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
     def _store(self, index: Sequence[Index], mask: Any, part: Part, value: jax.Array, length: int) -> None:
-        positions, zero = self._positions(index, mask, part, value.shape, length), self.ref.shape[0] - 2
+        positions, zero = self._positions(index, mask, part, value.shape, length), self._end
         value = jnp.where(positions < zero, value, (positions - zero).astype(value.dtype))
         self.ref[...] = self.ref[...].at[positions].set(value, **_DROPPING)
 

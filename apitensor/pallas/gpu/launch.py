@@ -9,7 +9,7 @@ import jax
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from apitensor.pallas.gpu.devices import interpreting
+from apitensor.pallas.gpu.devices import current_gpu, interpreting
 from apitensor.pallas.gpu.grid import Grid, Shape, over_members
 
 WARPGROUP = "warpgroup"  # the name of that axis, for `lax.axis_index`
@@ -50,6 +50,18 @@ def launch(
         return _interpret(call, *arrays) if interpreting() else call(*arrays)
 
     return over_members(name, run, operands, results, blocks)
+
+
+def allow_next_launch() -> None:
+    """Programmatic dependent launch: the next kernel's blocks may start, if they `wait_for_last_launch`."""
+    if current_gpu().is_hopper and not interpreting():
+        plgpu.griddepcontrol_launch_dependents()
+
+
+def wait_for_last_launch() -> None:
+    """A kernel that calls this may start before the one before it has ended, and must touch no array until here."""
+    if current_gpu().is_hopper and not interpreting():
+        plgpu.griddepcontrol_wait()
 
 
 def as_arguments(leaves: Sequence[Any], operands: Sequence[Any], results: Any, scratch: Sequence[Any]) -> Any:

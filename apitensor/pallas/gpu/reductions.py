@@ -103,11 +103,3 @@ def block_scan(values: Sequence[jax.Array], scratch: Buffer) -> list[tuple[jax.A
         before = sum((where(warp > other, totals[other], 0) for other in range(WARPS - 1)), start=sums - x)
         results.append((before, sum(totals[1:], start=totals[0])))
     return results
-
-
-def block_broadcast(values: Sequence[jax.Array], chosen: jax.Array, scratch: Buffer) -> list[jax.Array]:
-    """The 32-bit ``values`` of the one thread in which ``chosen`` is true, as scalars."""
-    if interpreting():
-        return [x[0, jnp.argmax(chosen), 0] for x in values]
-    _publish(values, 0, chosen, scratch)
-    return [lax.bitcast_convert_type(scratch.load(row, 0), x.dtype) for row, x in enumerate(values)]

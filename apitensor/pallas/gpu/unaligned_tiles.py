@@ -58,7 +58,7 @@ class UnalignedTiles:
         return cls(Shared((stages * rows * pitch_of(columns, source.dtype),), source.dtype), stages, rows, columns)
 
     def _row_start(self, stage: Index, row: jax.Array) -> jax.Array:
-        return (stage * self.rows + row) * pitch_of(self.columns, self.memory.dtype)
+        return stage * (len(self.memory) // self.stages) + row * pitch_of(self.columns, self.memory.dtype)
 
     def fetch(self, stage: Index, source: Buffer, matrix: Submatrix, down: Index = 0, right: Index = 0) -> None:
         """Start to copy the tile at row ``down`` and column ``right``, both multiples of 8. Past the matrix it is 0."""

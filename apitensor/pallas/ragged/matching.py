@@ -15,10 +15,11 @@ from apitensor._descriptions.pairs import PairShape
 from apitensor._formula.scalar_function import ScalarFunction
 from apitensor.pallas.gpu.chained_mainloop import ChainedMainloop
 from apitensor.pallas.gpu.mainloop import WIDEST_PIECE, Left, Mainloop
+from apitensor.pallas.gpu.persistent import Tiling
 from apitensor.pallas.gpu.ptx.buffer import Buffer
 from apitensor.pallas.gpu.ptx.elementwise import convert, evaluate
 from apitensor.pallas.gpu.ptx.tiles import Rows
-from apitensor.pallas.gpu.tile_scheduler import PairTile, Tiling
+from apitensor.pallas.gpu.tile_scheduler import PairTile
 
 
 def has_long_x(shape: PairShape, pairs: int) -> bool:

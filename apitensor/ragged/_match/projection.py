@@ -25,25 +25,33 @@ def project(x: jax.Array, w: jax.Array, precision: Any) -> jax.Array:
 def project_real_rows(x: jax.Array, w: jax.Array, x_offsets: jax.Array, *, precision: Any) -> jax.Array:
     """`project`, for derivatives. The spare rows of the result hold anything, and must get a cotangent of 0."""
     result = Shape((len(x) * w.shape[1], w.shape[2]), x.dtype)
-    return _projection(x, w, x_offsets[-1], result=result, precision=precision)
+    return _projection(x, w, x_offsets, result=result, precision=precision)
 
 
-def _projection_xla(x: jax.Array, w: jax.Array, count: jax.Array, *, result: Shape, precision: Any) -> jax.Array:
+def projection_for_kernel(x: jax.Array, w: jax.Array, precision: Any) -> Any:
+    """For a kernel's rule. Where our own kernel computes it, that shares a launch with the list of tiles."""
+    from apitensor.pallas.ragged.match.projection import pending_projection
+
+    by_library = _library_is_faster(x, w) or not (x.size and w.size)
+    return project(x, w, precision) if by_library else pending_projection(x, w, precision)
+
+
+def _projection_xla(x: jax.Array, w: jax.Array, offsets: jax.Array, *, result: Shape, precision: Any) -> jax.Array:
     return project(x, w, precision)
 
 
-def _projection_kernel(x: jax.Array, w: jax.Array, count: jax.Array, *, result: Shape, **params: Any) -> jax.Array:
+def _projection_kernel(x: jax.Array, w: jax.Array, offsets: jax.Array, *, result: Shape, **params: Any) -> jax.Array:
     from apitensor.pallas.ragged.match import projection
 
     return projection.project(x, lax.collapse(w, 1), **params).reshape(result.shape)
 
 
-def _library_is_faster(x: Shape, w: Shape, *_: Shape, **params: Any) -> str | None:
+def _library_is_faster(x: Any, w: Any, *_: Shape, **params: Any) -> str | None:
     is_narrow_and_half = x.dtype == w.dtype != jnp.float32 and x.shape[1] <= _WIDEST_FOR_KERNEL
     return None if is_narrow_and_half else "the library's product is faster for float32 and for wide rows"
 
 
-def _x_gradient(gradient: jax.Array, w: jax.Array, count: jax.Array, *, result: Shape, precision: Any) -> jax.Array:
+def _x_gradient(gradient: jax.Array, w: jax.Array, offsets: jax.Array, *, result: Shape, precision: Any) -> jax.Array:
     w = lax.collapse(w, 1)
     return jnp.matmul(gradient.reshape(len(result), w.shape[1]), w.T, precision=precision).astype(result.dtype)
 
@@ -52,18 +60,18 @@ def _by_row_of_x(gradient: jax.Array, x: jax.Array, w: Shape) -> jax.Array:
     return gradient.reshape(len(x), w.shape[1] * w.shape[2])
 
 
-def _w_gradient(x: jax.Array, gradient: jax.Array, count: jax.Array, *, result: Shape, precision: Any) -> jax.Array:
-    x = jnp.where((lax.iota(jnp.int32, len(x)) < count)[:, None], x, 0)
+def _w_gradient(x: jax.Array, gradient: jax.Array, offsets: jax.Array, *, result: Shape, precision: Any) -> jax.Array:
+    x = jnp.where((lax.iota(jnp.int32, len(x)) < offsets[-1])[:, None], x, 0)
     options = {"precision": precision, "preferred_element_type": working_dtype(x.dtype)}
     return jnp.matmul(x.T, _by_row_of_x(gradient, x, result), **options).astype(result.dtype).reshape(result.shape)
 
 
 def _w_gradient_kernel(
-    x: jax.Array, gradient: jax.Array, count: jax.Array, *, result: Shape, **params: Any
+    x: jax.Array, gradient: jax.Array, offsets: jax.Array, *, result: Shape, **params: Any
 ) -> jax.Array:
     from apitensor.pallas.ragged.match import projection
 
-    total = projection.w_gradient(x, _by_row_of_x(gradient, x, result), count, **params)
+    total = projection.w_gradient(x, _by_row_of_x(gradient, x, result), offsets, **params)
     return total.astype(result.dtype).reshape(result.shape)
 
 

@@ -15,7 +15,7 @@ from apitensor._descriptions.pairs import PairShape
 from apitensor._formula.scalar_function import ScalarFunction
 from apitensor._primitive.definition import Rules, Shape, define_primitive, jvp_through
 from apitensor.ragged._match import xla
-from apitensor.ragged._match.projection import project, project_real_rows
+from apitensor.ragged._match.projection import project, project_real_rows, projection_for_kernel
 from apitensor.ragged._match.xla import activate
 from apitensor.ragged._trilinear import TrilinearForm, bilinear_tangent, why_no_product_kernel
 
@@ -26,37 +26,27 @@ def _match_projected_kernel(*operands: jax.Array, **params: Any) -> Any:
     return match_projected(*operands, **params)
 
 
-def _projection_gradient_kernel(*operands: jax.Array, **params: Any) -> Any:
-    from apitensor.pallas.ragged.match.backward import projection_gradient
+def _gradients_kernel(*operands: Any, result: Shape | None = None, **params: Any) -> list[jax.Array]:
+    from apitensor.pallas.ragged.match.backward import gradients
 
-    return projection_gradient(*operands, **params)
-
-
-def _y_gradient_kernel(*operands: jax.Array, **params: Any) -> Any:
-    from apitensor.pallas.ragged.match.backward import y_gradient
-
-    return y_gradient(*operands, **params)
+    return gradients(*operands, **params)
 
 
 _form = TrilinearForm()
-_matrices = _form.define(
-    "match_projected",
-    "py->g",
-    xla=xla.matrices,
-    kernel=_match_projected_kernel,
-)
+_form.define("match_projected", "py->g", xla=xla.matrices, kernel=_match_projected_kernel)
 _form.define(
     "match_projection_gradient",
     "gy->p",
     xla=xla.projection_gradient,
-    kernel=_projection_gradient_kernel,
+    kernel=lambda g, y, *offsets, **params: _gradients_kernel(g, None, y, *offsets, **params)[0],
 )
 _form.define(
     "match_y_gradient",
     "gp->y",
     xla=xla.y_gradient,
-    kernel=_y_gradient_kernel,
+    kernel=lambda g, p, *offsets, **params: _gradients_kernel(g, p, None, *offsets, **params)[0],
 )
+_matrices_tangent = _form.define_tangent("match", "g", gradients_kernel=_gradients_kernel)
 
 
 def _unrounded(result: Shape) -> Shape:
@@ -96,19 +86,26 @@ def _match_kernel(
     *captured: jax.Array,
     activation: ScalarFunction | None,
     result: Shape,
-    **params: Any,
+    shape: PairShape,
+    precision: Any,
 ) -> jax.Array:
     from apitensor.pallas.gpu.ptx import elementwise
-    from apitensor.pallas.ragged.match import forward as kernel
+    from apitensor.pallas.ragged.match import forward
+    from apitensor.pallas.ragged.projecting import can_project
 
-    offsets = x_offsets, y_offsets
+    offsets, pairs = (x_offsets, y_offsets), len(x_offsets) - 1
     if activation is not None and elementwise.why_not_in_kernel(activation):
-        scores = _match_kernel(x, w, y, *offsets, activation=None, result=_unrounded(result), **params)
-        return _finish(scores, offsets, captured, activation, result, params["shape"])
-    if kernel.projects_well(x, w, params["shape"], len(x_offsets) - 1, params["precision"]):
-        return kernel.project_and_match(x, w, y, *offsets, *captured, activation=activation, result=result, **params)
-    projection = project(x, w, params["precision"])
-    return kernel.match_projected(projection, y, *offsets, *captured, activation=activation, result=result, **params)
+        scores = _match_kernel(
+            x, w, y, *offsets, activation=None, result=_unrounded(result), shape=shape, precision=precision
+        )
+        return _finish(scores, offsets, captured, activation, result, shape)
+    params: dict[str, Any] = {"activation": activation, "result": result, "shape": shape}
+    if result.size and can_project(x, w, y, shape, pairs):
+        return forward.match_channels(x, w, y, *offsets, *captured, **params)
+    if forward.projects_well(x, w, shape, pairs, precision):
+        return forward.match_one_channel(x, w, y, *offsets, *captured, precision=precision, **params)
+    projection = projection_for_kernel(x, w, precision)
+    return forward.match_projected(projection, y, *offsets, *captured, precision=precision, **params)
 
 
 def _match_jvp(
@@ -124,9 +121,7 @@ def _match_jvp(
     projection, projection_tangent = projected(x, w), bilinear_tangent(projected, (x, w), (dx, dw))
     params["result"] = result if activation is None else _unrounded(result)
     scores = match(*operands[:5], activation=None, **params)
-    tangent = bilinear_tangent(
-        functools.partial(_matrices, **params), (projection, y, *offsets), (projection_tangent, dy)
-    )
+    tangent = _matrices_tangent((projection, y, *offsets), (projection_tangent, dy), **params)
     if activation is None:
         return scores, tangent
 

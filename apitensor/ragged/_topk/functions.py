@@ -13,12 +13,11 @@ from apitensor._descriptions.pairs import PairShape
 from apitensor._formula.scalar_function import ScalarFunction
 from apitensor.ragged._checks import check_operands, in_buckets, resolve_precision, trace_activation
 from apitensor.ragged._match.matches import Matches
-from apitensor.ragged._match.projection import project_real_rows
 from apitensor.ragged._offsets import report_offsets
 from apitensor.ragged._ragged import Ragged
 from apitensor.ragged._resize import resized
 from apitensor.ragged._size_buckets import SizeBuckets
-from apitensor.ragged._topk.rules import pool_matrices, pool_products
+from apitensor.ragged._topk.rules import pool_matrices, project_and_pool
 
 
 def topk_mean(m: Matches, ks: Sequence[int]) -> Ragged:
@@ -98,7 +97,6 @@ def _match_topk(
     report_offsets("match_topk", "x's offsets", x_offsets, len(x))
     report_offsets("match_topk", "y's offsets", y_offsets, len(y))
     dtype, precision = jnp.promote_types(x.dtype, y.dtype), resolve_precision(precision)
-    projection = project_real_rows(x.astype(dtype), w, x_offsets, precision=precision)
-    operands = (projection, y.astype(dtype), x_offsets, y_offsets, *captured)
+    operands = (x.astype(dtype), w, y.astype(dtype), x_offsets, y_offsets, *captured)
     shape = PairShape(w.shape[1], len(x), len(y), None)
-    return _pool(pool_products, *operands, shape=shape, ks=ks, activation=activation, precision=precision)
+    return _pool(project_and_pool, *operands, shape=shape, ks=ks, activation=activation, precision=precision)

@@ -18,6 +18,7 @@ from apitensor._descriptions.ranking import top_means
 from apitensor._formula.scalar_function import ScalarFunction
 from apitensor._primitive.definition import Rules, Shape, define_primitive, jvp_through
 from apitensor.nn._fused import evaluate
+from apitensor.ragged._match.projection import project, project_real_rows, projection_for_kernel
 from apitensor.ragged._offsets import lay_out_pairs, locate, pairs_hold, take_rows
 from apitensor.ragged._topk import xla
 from apitensor.ragged._topk.winners import MOST_RANKS_IN_KERNEL, won_products
@@ -111,6 +112,25 @@ def _pool_products_kernel(*operands: jax.Array, **params: Any) -> Any:
     return pool_products(*operands, **params)
 
 
+def _project_and_pool_xla(x: jax.Array, w: jax.Array, *rest: jax.Array, **params: Any) -> list[jax.Array]:
+    return _products_xla(project(x, w, params["precision"]), *rest, **params)
+
+
+def _project_and_pool_kernel(x: jax.Array, w: jax.Array, *rest: jax.Array, precision: Any, **params: Any) -> Any:
+    from apitensor.pallas.ragged.projecting import can_project
+    from apitensor.pallas.ragged.topk import forward
+
+    shape, (y, x_offsets, *_) = params["shape"], rest
+    if shape.ranks(params["ks"]) <= forward.MOST_RANKS_BESIDE_W and can_project(x, w, y, shape, len(x_offsets) - 1):
+        return forward.project_and_pool(x, w, *rest, **params)
+    return forward.pool_products(projection_for_kernel(x, w, precision), *rest, precision=precision, **params)
+
+
+def _in_two_steps(x: jax.Array, w: jax.Array, *rest: jax.Array, **params: Any) -> list[jax.Array]:
+    """The derivatives need the projection in memory."""
+    return pool_products(project_real_rows(x, w, rest[1], precision=params["precision"]), *rest, **params)
+
+
 def _define(name: str, **rules: Any) -> Callable[..., list[jax.Array]]:
     shared: dict[str, Any] = {"shape": lambda *_, results, **params: list(results), "unsupported": _unsupported}
     return define_primitive(name, Rules(multiple_results=True, **shared, **rules))
@@ -129,4 +149,11 @@ pool_products = _define(
     xla=_products_xla,
     kernel=_pool_products_kernel,
     jvp=_products_jvp,
+)
+# (x, w, and the rest as before). It gives no winners.
+project_and_pool = _define(
+    "match_topk",
+    xla=_project_and_pool_xla,
+    kernel=_project_and_pool_kernel,
+    jvp=functools.partial(jvp_through, _in_two_steps),
 )

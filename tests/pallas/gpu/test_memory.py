@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 
 import apitensor as xp
-from apitensor.pallas.gpu.epilogue import Epilogue
+from apitensor.pallas.gpu.epilogue import Epilogue, RowWriter
 from apitensor.pallas.gpu.grid import InPlace
 from apitensor.pallas.gpu.pipeline import Pipeline
 from apitensor.pallas.gpu.ptx.barriers import sync_threads
 from apitensor.pallas.gpu.ptx.launch import launch
 from apitensor.pallas.gpu.ptx.registers import column_iota, reduce_rows, row_iota, strided_iota, thread_index
 from apitensor.pallas.gpu.ptx.tiles import Tiles
-from apitensor.pallas.gpu.reductions import SCAN_SCRATCH, block_broadcast, block_scan
+from apitensor.pallas.gpu.reductions import SCAN_SCRATCH, block_scan
 from apitensor.pallas.gpu.unaligned_tiles import Submatrix, UnalignedTiles
 
 pytestmark = pytest.mark.kernels
@@ -79,15 +79,14 @@ def test_prefix_sums_and_reductions_along_rows():
         (before, total), (_, rough) = block_scan(
             [x.load(thread_index()), x.load(thread_index()).astype(jnp.float32)], scratch
         )
-        (picked,) = block_broadcast([before], thread_index() == 77, scratch)
-        sums.store(thread_index(), value=before + total + rough.astype(jnp.int32) + picked)
+        sums.store(thread_index(), value=before + total + rough.astype(jnp.int32))
         store_whole(largest, reduce_rows(jnp.max, fragment.load(row_iota((128, 16)), column_iota((128, 16)))))
 
     x, fragment = numbers("int32", 128), numbers("float32", 128, 16)
     fragment[70, 5] = np.nan
     options = {"blocks": 1, "scratch": [SCAN_SCRATCH]}
     sums, largest = jax.jit(lambda x, y: launch("test", kernel, [x, y], [x, y[:, :8]], **options))(x, fragment)
-    np.testing.assert_array_equal(sums, np.cumsum(x) - x + 2 * x.sum() + x[:77].sum())
+    np.testing.assert_array_equal(sums, np.cumsum(x) - x + 2 * x.sum())
     np.testing.assert_array_equal(largest, np.tile(fragment.max(1, keepdims=True), 8))
 
 
@@ -125,7 +124,7 @@ def test_a_submatrix_at_any_alignment_is_read_transposed_and_written(dtype):
             None,
         )
         sync_threads()
-        writer = epilogue.open(flat, matrix.start_of, matrix.rows, jnp.minimum(matrix.columns, 64))
+        writer = RowWriter(epilogue, flat, matrix.start_of, matrix.rows, jnp.minimum(matrix.columns, 64))
         writer.write(0, tiles.read(stage, x, matrix))
 
     scratch = UnalignedTiles.of(x, stages=2, rows=64, columns=64), Epilogue.of(x)

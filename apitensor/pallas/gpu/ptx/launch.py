@@ -1,18 +1,22 @@
 """Launching a kernel of one warpgroup that works on `Buffer`s, which unlike Pallas's refs take masks and addresses."""
 
+import dataclasses
+import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from apitensor._arithmetic import Index, round_up
 from apitensor.pallas.gpu.devices import current_gpu, interpreting
 from apitensor.pallas.gpu.grid import Grid, Shape, over_members
 from apitensor.pallas.gpu.interpreter import InterpretedBuffer, interpret
-from apitensor.pallas.gpu.launch import as_arguments, call_mosaic
+from apitensor.pallas.gpu.launch import allow_next_launch, as_arguments, call_mosaic
 from apitensor.pallas.gpu.ptx.assembly import addresses_of
 from apitensor.pallas.gpu.ptx.buffer import Barriers, Buffer, Shared
 from apitensor.pallas.gpu.ptx.device_buffer import DeviceBuffer
@@ -64,6 +68,32 @@ def launch(
     return over_members(name, run, operands, results, blocks)
 
 
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """The arguments of a `launch` that is still to come."""
+
+    name: str
+    kernel: Callable[..., None]
+    operands: Sequence[Any]
+    results: list[Any]
+    blocks: int
+    scratch: Sequence[Any]
+
+
+def launch_together(*jobs: Job) -> list[list[Any]]:
+    """Independent jobs in one launch, so that a long one hides a short one. The next launch may start early."""
+    firsts = [*itertools.accumulate((job.blocks for job in jobs), initial=0)]
+
+    def kernel(block: jax.Array, *parts: Sequence[Any]) -> None:
+        allow_next_launch()
+        for job, first, *own in zip(jobs, firsts, *parts, strict=False):
+            run = functools.partial(job.kernel, block - first, *itertools.chain(*own))
+            pl.when((block >= first) & (block < first + job.blocks))(run)
+
+    operands, results, scratch = ([getattr(job, part) for job in jobs] for part in ("operands", "results", "scratch"))
+    return launch(jobs[-1].name, kernel, [operands], [results], blocks=firsts[-1], scratch=[scratch])[0]
+
+
 def _in_interpreter(
     name: str, body: Any, requests: Sequence[Any], grid: Grid, operands: Sequence[Any], results: Sequence[Any]
 ) -> list[jax.Array]:
@@ -75,7 +105,7 @@ def _in_interpreter(
 
         (number, members), free = grid.locate(number, len(arrays)), iter(scratch)
         buffers = [
-            InterpretedBuffer(x.shape[1:], x.dtype, _alignment(x), ref, member, marks)
+            InterpretedBuffer(x.shape[1:], x.dtype, member_alignment(x), ref, member, marks)
             for x, ref, member in zip(arrays, refs, members, strict=True)
         ]
         shared = [in_shared_memory(_as_seen(x), next(free)) if isinstance(x, Shared) else x for x in requests]
@@ -113,7 +143,7 @@ def _member_bytes(stacked: Any) -> int:
     return math.prod(stacked.shape[1:]) * stacked.dtype.itemsize
 
 
-def _alignment(stacked: Any) -> int:
+def member_alignment(stacked: Any) -> int:
     """Of every member of an array whose first axis counts them."""
     return math.gcd(VECTOR_BYTES, _member_bytes(stacked) * (stacked.shape[0] > 1))
 
@@ -122,7 +152,7 @@ def _in_global_memory(ref: Any, start: jax.Array, written: bool, member: Index) 
     if isinstance(member, jax.Array):
         start += member.astype(jnp.int64) * _member_bytes(ref)
     space = "global" if written else "global.nc"
-    return DeviceBuffer(ref.shape[1:], ref.dtype, _alignment(ref), start, space, ref, member)
+    return DeviceBuffer(ref.shape[1:], ref.dtype, member_alignment(ref), start, space, ref, member)
 
 
 def _in_shared_memory(ref: Any, request: Shared | Barriers) -> Any:

@@ -204,7 +204,9 @@ def permute_registers(values: jax.Array, shape: tuple[int, ...], order: Any) -> 
     if interpreting():
         sources = np.empty(math.prod(shape), np.int32)
         sources[_holdings(shape)] = _holdings(values.shape)[:, order]
-        return values.ravel().at[sources.reshape(shape)].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        options: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+        # Pallas lets a kernel capture an array only inside a jit.
+        return jax.jit(lambda values: values.ravel().at[sources.reshape(shape)].get(**options))(values)
 
     def pick(registers: Sequence[Any]) -> list[Any]:
         scalars = elements(registers)

@@ -17,9 +17,18 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from apitensor._arithmetic import Index, ceil_div, div_rem, round_up
 from apitensor.pallas.gpu.devices import current_gpu, interpreting
-from apitensor.pallas.gpu.ptx.assembly import constants
+from apitensor.pallas.gpu.ptx.assembly import batched, braced, constants, inline_ptx
 from apitensor.pallas.gpu.ptx.buffer import Barriers, Buffer, Shared
-from apitensor.pallas.gpu.ptx.registers import VECTOR_BYTES, column_iota, row_iota, strided_grid, where
+from apitensor.pallas.gpu.ptx.registers import (
+    FRAGMENT_ROWS,
+    VECTOR_BYTES,
+    WARP,
+    column_iota,
+    row_iota,
+    strided_grid,
+    thread_index,
+    where,
+)
 
 SWIZZLE_BYTES = 128
 MMA_K = 16  # The summed axis of a matmul is a multiple of this.
@@ -157,5 +166,25 @@ class Tile(NamedTuple):
 
     def read(self) -> jax.Array:
         """Load the tile into registers, as a fragment."""
+        if self.dtype.itemsize == 2 and self.tiles.rows == FRAGMENT_ROWS and not (self.is_transposed or interpreting()):
+            return self._read_by_ldmatrix()
         positions = self.position(row_iota(self.shape), column_iota(self.shape))
         return self.tiles.memory.load(positions, length=1 if self.is_transposed else 2)
+
+    def _read_by_ldmatrix(self) -> jax.Array:
+        """Each lane points to a row of one of four 8 × 8 matrices."""
+
+        def text(words: list[str], start: list[str]) -> str:
+            lines = [".reg .b32 at;"]
+            for number, part in enumerate(batched(words, 4)):
+                strip, within = divmod(2 * MMA_K * number, SWIZZLE_BYTES)
+                address = f"[at+{strip * self.tiles.rows * SWIZZLE_BYTES}]"
+                lines += [
+                    f"xor.b32 at, {start[0]}, {within};",
+                    f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {braced(part)}, {address};",
+                ]
+            return " ".join(lines)
+
+        warp, lane = div_rem(thread_index(), WARP)
+        start = self.tiles.memory.address(self.position(warp * 16 + (lane & 15), (lane >> 4) * 8))
+        return inline_ptx(text, [start], [jax.ShapeDtypeStruct(self.shape, self.dtype)])[0]

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from apitensor.pallas.gpu.devices import current_gpu
+from apitensor.pallas.gpu.devices import current_gpu, most_warpgroups
 from apitensor.pallas.gpu.plain.tiles import WARPGROUP_ROWS, strip_width
 from apitensor.pallas.ragged.attention.heads import Heads
 
@@ -28,8 +28,8 @@ def _choose(resident: Heads, matrices: int, mean_length: float, *preferred: Tili
     def is_good(tiling: Tiling, warpgroups_per_sm: int) -> bool:
         rows = tiling.warpgroups * tiling.heads * matrices * WARPGROUP_ROWS + tiling.stages * tiling.streamed_rows
         fits = gpu.blocks_per_sm(2 * rows * resident.width + 1024) * tiling.warpgroups >= warpgroups_per_sm
-        # Only Hopper has the barriers for several warpgroups, and its matmuls take at least 64 rows.
-        suits_gpu = tiling.streamed_rows >= 64 if gpu.is_hopper else tiling.warpgroups == 1
+        # Hopper's matmuls take at least 64 rows.
+        suits_gpu = tiling.warpgroups <= most_warpgroups() and (tiling.streamed_rows >= 64 or not gpu.is_hopper)
         return fits and suits_gpu and resident.count % tiling.heads == 0
 
     return next(x for least in (2, 1) for x in options if is_good(x, least))._replace(longest_first=is_long)

@@ -1,15 +1,16 @@
-"""The match matrices, forward. A tile is 64 rows and up to 512 columns of one pair's matrix. Bound by memory.
+"""The match matrices, forward. A tile is 64 rows and up to 512 columns of one pair's matrix.
 
     x: [x_rows, hx]    w: [hx, channels, hy]    projection: [x_rows * channels, hy]    y: [y_rows, hy]
     out: [size], a matrix of [channels * len(x), len(y)] for each pair, end to end
 
-    for each tile that the scheduler gives this block:
+    for each of the block's tiles:
         left = its rows of the projection, or x[its tokens] @ w[:, channel]
         for each 64 rows of the pair's y:               # TMA, some stages ahead
             out[tile, those columns] = activation(left @ y.T)
 
-`match_projected` reads the projection, and packs all the channels of a short x into one tile. `project_and_match`
-computes it, which pays once a typical x fills half a tile. Each of its blocks keeps one channel of w in shared memory.
+`match_projected` reads the projection, and packs all the channels of a short x into one tile. Memory limits its speed.
+Once a typical x fills half a tile, it pays to compute the projection instead, and shared memory limits the speed.
+`match_channels` does that where `projecting` can, and `match_one_channel` elsewhere, with one channel for each block.
 """
 
 from collections.abc import Sequence
@@ -20,45 +21,50 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from apitensor._arithmetic import Index, div_rem, round_up
+from apitensor._arithmetic import Index, div_rem, quotient, round_up
 from apitensor._descriptions.pairs import PairShape
 from apitensor._formula.scalar_function import ScalarFunction
 from apitensor.pallas.gpu.chained_mainloop import ChainedMainloop
-from apitensor.pallas.gpu.epilogue import Epilogue
+from apitensor.pallas.gpu.epilogue import Epilogue, RowWriter
 from apitensor.pallas.gpu.mainloop import WIDEST_PIECE, Consumer, Operand, piece_width
 from apitensor.pallas.gpu.matmul import uses_wgmma
+from apitensor.pallas.gpu.persistent import Tiling, launch_persistent
 from apitensor.pallas.gpu.ptx.buffer import Buffer
 from apitensor.pallas.gpu.ptx.launch import first_that_fits
 from apitensor.pallas.gpu.ptx.mma import paired_column
+from apitensor.pallas.gpu.ptx.registers import where
 from apitensor.pallas.gpu.ptx.tiles import MMA_K, Tile, Tiles
-from apitensor.pallas.gpu.tile_scheduler import PairTile, Schedule, Tiling, launch_persistent
+from apitensor.pallas.gpu.tile_scheduler import Cut, PairTile, Schedule
 from apitensor.pallas.ragged.matching import activator, as_operands, has_long_x, mainloop_options, projected_rows
+from apitensor.pallas.ragged.projecting import Channel, launch_projecting
 
 # Tuned on an H200, on the benchmark's workloads. The keys are the bytes of an element.
-_PROJECTED = {2: Tiling(64, 64, stages=3, blocks_per_sm=3, span=512, overhead=1), 4: Tiling(64, 64, stages=3, span=512)}
-_PROJECTING = {
-    2: Tiling(64, 64, stages=4, span=512, blocks_per_share=2),
-    4: Tiling(64, 64, span=512, blocks_per_share=2),
-}
+_PROJECTED = {2: Tiling(64, 64, stages=3, blocks_per_sm=3), 4: Tiling(64, 64, stages=3)}
+_PROJECTING = {2: Tiling(64, 64, stages=4, waves=2), 4: Tiling(64, 64)}
+_SPAN = 512
 
 
 def projects_well(x: jax.Array, w: jax.Array, shape: PairShape, pairs: int, precision: Any) -> bool:
-    """Whether `project_and_match` can take these operands, and is the faster way."""
+    """Whether `match_one_channel` can take these operands, and is the faster way."""
     if w.dtype == jnp.float32 and not (uses_wgmma(w.dtype, precision) and np.gcd(*w.shape[::2]) % MMA_K == 0):
         return False
     return w.dtype == x.dtype and w.size > 0 and max(w.shape[::2]) <= WIDEST_PIECE and has_long_x(shape, pairs)
 
 
-def _storing(pair: PairTile, matrix_row: Any, count: Index, activate: Any, out: Buffer, epilogue: Epilogue) -> Consumer:
+def _storing(
+    pair: PairTile, matrix_row: Any, count: Index, activate: Any, out: Buffer, epilogue: Epilogue, **options: Any
+) -> Consumer:
     """The epilogue for a tile of ``count`` rows. ``matrix_row`` gives each one's row in the pair's matrix."""
-    first = pair.entry_start + pair.span_start
-    columns = pair.span_length
-    writer = epilogue.open(out, lambda row: first + matrix_row(pair.first + row) * pair.y_length, count, columns)
+
+    def start_of(row: jax.Array) -> jax.Array:
+        return pair.entry_start + pair.span_start + matrix_row(pair.first + row) * pair.y_length
+
+    writer = RowWriter(epilogue, out, start_of, count, pair.span_length, **options)
     return lambda column, scores, _: writer.write(column, activate(scores))
 
 
 def match_projected(
-    projection: jax.Array,
+    projection: Any,
     y: jax.Array,
     x_offsets: jax.Array,
     y_offsets: jax.Array,
@@ -68,29 +74,59 @@ def match_projected(
     result: jax.ShapeDtypeStruct,
     precision: Any,
 ) -> jax.Array:
-    """The matrices from a projection that is already in memory."""
+    """The matrices from a projection in memory, which may be `Pending`."""
     tiling = _PROJECTED[y.dtype.itemsize]
 
-    def match_rows(pair: PairTile, _: jax.Array, inputs: Any, out: Buffer, mainloop: Any, epilogue: Epilogue) -> Index:
-        projection, y, captured = inputs
+    def match_rows(pair: PairTile, _: jax.Array, inputs: Any, outs: list[Buffer], scratch: Any) -> Index:
+        (projection, y, captured), (mainloop, epilogue) = inputs, scratch
 
         def matrix_row(row: jax.Array) -> jax.Array:
             token, channel = div_rem(row, shape.channels)
             return channel * pair.x_length + token
 
-        left = projected_rows(projection, shape.channels)
-        store = _storing(pair, matrix_row, left(pair)[2], activator(activation, captured), out, epilogue)
+        def neighbours(row: jax.Array) -> tuple[jax.Array, jax.Array]:
+            token, step = quotient(pair.first + row, shape.channels), shape.channels
+            wrap = (pair.x_length - 1) * step - 1  # from a channel's first token to the last of the channel before
+            return row + where(token > 0, -step, wrap), row + where(token < pair.x_length - 1, step, -wrap)
+
+        left, activate = projected_rows(projection, shape.channels), activator(activation, captured)
+        store = _storing(pair, matrix_row, left(pair)[2], activate, outs[0], epilogue, neighbours=neighbours)
         return mainloop.run_on_pair(pair, left, y, precision, store, None)[1]
 
     return launch_persistent(
         "match_matrix",
         match_rows,
-        [(projection, y, as_operands(captured))],
-        result,
+        (projection, y, as_operands(captured)),
+        [result],
         (x_offsets, y_offsets),
-        Schedule(shape, len(x_offsets) - 1, tiling, "rows"),
+        Schedule(shape, len(x_offsets) - 1, [Cut("rows", tiling.rows, tiling.columns, "entries", _SPAN)]),
+        tiling,
         scratch=first_that_fits((x, Epilogue.of(result)) for x in mainloop_options(projection, y, tiling)),
-        fills="entries",
+    )[0]
+
+
+def match_channels(
+    x: jax.Array,
+    w: jax.Array,
+    y: jax.Array,
+    x_offsets: jax.Array,
+    y_offsets: jax.Array,
+    *captured: jax.Array,
+    shape: PairShape,
+    activation: ScalarFunction | None,
+    result: jax.ShapeDtypeStruct,
+) -> jax.Array:
+    """The matrices from x and w, with no projection in memory."""
+
+    def store_channel(own: Channel, captured: Sequence[Buffer], out: Buffer, staging: Buffer) -> None:
+        def matrix_row(row: jax.Array) -> jax.Array:
+            return own.number * own.pair.x_length + row
+
+        own.run(_storing(own.pair, matrix_row, own.rows, activator(activation, captured), out, Epilogue(staging)), None)
+
+    arrays, staging = (x, w, y, (x_offsets, y_offsets), as_operands(captured), result), Epilogue.of(result).memory
+    return launch_projecting(
+        "match_matrix", store_channel, *arrays, shape=shape, fills="entries", span=_SPAN, staging=staging
     )
 
 
@@ -107,7 +143,7 @@ class _Scratch(NamedTuple):
     epilogue: Epilogue
 
 
-def project_and_match(
+def match_one_channel(
     x: jax.Array,
     w: jax.Array,
     y: jax.Array,
@@ -119,7 +155,7 @@ def project_and_match(
     result: jax.ShapeDtypeStruct,
     precision: Any,
 ) -> jax.Array:
-    """The matrices from x and w, with no projection in memory."""
+    """Like `match_channels`, for any dtype, alignment and GPU."""
     (hx, channels, hy), tiling, is_float32 = w.shape, _PROJECTING[w.dtype.itemsize], w.dtype == jnp.float32
     mainloops = list(ChainedMainloop.options(x, y, stages=tiling.stages))
     pieces = mainloops[0].pieces[0]
@@ -130,13 +166,15 @@ def project_and_match(
         w = lax.collapse(w, 1)
         weights = Tiles.of(w, stages=1, rows=round_up(hx, MMA_K), width=piece_width(hy, y.dtype))
 
-    def fetch_weights(channel: jax.Array, inputs: _Inputs, _: Buffer, scratch: _Scratch) -> None:
+    def fetch_weights(channel: jax.Array, inputs: _Inputs, scratch: _Scratch) -> None:
         if not is_float32:
             return scratch.weights.fetch(0, inputs.w, 0, hx, channel, piece_width=hy)
         for piece in range(len(pieces)):
             scratch.weights.fetch(piece, inputs.w, channel * hy, hy, piece)
 
-    def match_tokens(pair: PairTile, channel: jax.Array, inputs: _Inputs, out: Buffer, scratch: _Scratch) -> Index:
+    def match_tokens(
+        pair: PairTile, channel: jax.Array, inputs: _Inputs, outs: list[Buffer], scratch: _Scratch
+    ) -> Index:
         weights, mainloop, epilogue = scratch
 
         def left(pair: PairTile) -> Operand:
@@ -146,18 +184,18 @@ def project_and_match(
             return weights[piece].cut_to(pieces[piece]).T if is_float32 else weights[0]
 
         activate = activator(activation, inputs.captured)
-        store = _storing(pair, lambda row: channel * pair.x_length + row, left(pair)[2], activate, out, epilogue)
+        store = _storing(pair, lambda row: channel * pair.x_length + row, left(pair)[2], activate, outs[0], epilogue)
         return mainloop.run_on_pair(pair, left, inputs.y, precision, store, None, weights_of)[1]
 
     return launch_persistent(
         "match_matrix",
         match_tokens,
-        [_Inputs(x, y, w, as_operands(captured))],
-        result,
+        _Inputs(x, y, w, as_operands(captured)),
+        [result],
         (x_offsets, y_offsets),
-        Schedule(shape, len(x_offsets) - 1, tiling, "x_rows"),
-        scratch=[first_that_fits(_Scratch(weights, mainloop, Epilogue.of(result)) for mainloop in mainloops)],
-        fills="entries",
+        Schedule(shape, len(x_offsets) - 1, [Cut("x_rows", tiling.rows, tiling.columns, "entries", _SPAN)]),
+        tiling,
+        scratch=first_that_fits(_Scratch(weights, mainloop, Epilogue.of(result)) for mainloop in mainloops),
         pieces=channels,
         prologue=fetch_weights,
-    )
+    )[0]

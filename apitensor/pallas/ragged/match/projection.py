@@ -22,11 +22,13 @@ from apitensor._arithmetic import ceil_div, div_rem, round_up
 from apitensor.pallas.gpu.epilogue import Epilogue
 from apitensor.pallas.gpu.mainloop import WIDEST_PIECE, Mainloop, piece_depth, piece_width
 from apitensor.pallas.gpu.matmul import matmul
+from apitensor.pallas.gpu.persistent import Pending
 from apitensor.pallas.gpu.pipeline import Pipeline
 from apitensor.pallas.gpu.ptx.buffer import Buffer
-from apitensor.pallas.gpu.ptx.launch import first_that_fits, launch, resident_blocks
+from apitensor.pallas.gpu.ptx.launch import Job, first_that_fits, launch, resident_blocks
 from apitensor.pallas.gpu.ptx.registers import FRAGMENT_ROWS, column_iota, full, row_iota
 from apitensor.pallas.gpu.ptx.tiles import MMA_K, SWIZZLE_BYTES, Tiles
+from apitensor.pallas.gpu.tile_scheduler import blocks_beside_others
 
 # Tuned on an H100, on the benchmark's workloads.
 _PROJECTING_STAGES, _PROJECTING_BLOCKS_PER_SM = 2, 3
@@ -36,9 +38,20 @@ _K_TILE_BYTES = 128
 
 def project(x: jax.Array, w: jax.Array, *, precision: Any) -> jax.Array:
     """``x @ w`` for two matrices, in the dtype of x."""
-    result = jax.ShapeDtypeStruct((len(x), w.shape[1]), x.dtype)
     if not (x.size and w.size):
-        return jnp.zeros_like(result)
+        return jnp.zeros((len(x), w.shape[1]), x.dtype)
+    job = _projection_job(x, w, precision, other_blocks=0)
+    return launch(job.name, job.kernel, job.operands, job.results, blocks=job.blocks, scratch=job.scratch)[0]
+
+
+def pending_projection(x: jax.Array, w: jax.Array, precision: Any) -> Pending:
+    """With a row for each row of x and each channel of ``w``."""
+    job = _projection_job(x, lax.collapse(w, 1), precision, blocks_beside_others())
+    return Pending(job, (len(x) * w.shape[1], w.shape[2]), x.dtype)
+
+
+def _projection_job(x: jax.Array, w: jax.Array, precision: Any, other_blocks: int) -> Job:
+    result = jax.ShapeDtypeStruct((len(x), w.shape[1]), x.dtype)
     x, w = (array.astype(jnp.promote_types(x.dtype, w.dtype)) for array in (x, w))
     width, deepest = piece_width(w.shape[1], w.dtype), round_up(piece_depth(len(w), w.dtype), MMA_K)
     across, tiles = ceil_div(w.shape[1], width), ceil_div(len(x), FRAGMENT_ROWS)
@@ -51,13 +64,13 @@ def project(x: jax.Array, w: jax.Array, *, precision: Any) -> jax.Array:
 
     memory = first_that_fits([scratch(deepest, True), scratch(SWIZZLE_BYTES // w.dtype.itemsize, False)])
     depth = memory[0].stationary.rows
-    splits = max(1, min(tiles, resident_blocks(memory, _PROJECTING_BLOCKS_PER_SM) // across))
+    splits = max(1, min(tiles, (resident_blocks(memory, _PROJECTING_BLOCKS_PER_SM) - other_blocks) // across))
 
     def kernel(block: jax.Array, x: Buffer, w: Buffer, out: Buffer, mainloop: Mainloop, epilogue: Epilogue) -> None:
         split, columns = div_rem(block, across)
 
         def rows(tile: jax.Array) -> tuple[jax.Array, jax.Array]:
-            first = (tile * splits + split) * FRAGMENT_ROWS
+            first = (tiles - 1 - (tile * splits + split)) * FRAGMENT_ROWS  # So the L2 cache keeps what is read first.
             return first, len(x) - first
 
         mainloop.run(
@@ -71,11 +84,11 @@ def project(x: jax.Array, w: jax.Array, *, precision: Any) -> jax.Array:
             None,
         )
 
-    return launch("match_projection", kernel, (x, w), result, blocks=splits * across, scratch=memory)
+    return Job("match_projection", kernel, (x, w), [result], splits * across, memory)
 
 
-def w_gradient(x: jax.Array, gradient: jax.Array, count: jax.Array, *, precision: Any) -> jax.Array:
-    """``x[:count].T @ gradient[:count]`` in float32."""
+def w_gradient(x: jax.Array, gradient: jax.Array, offsets: jax.Array, *, precision: Any) -> jax.Array:
+    """``x.T @ gradient`` in float32, over the rows up to the last of x's offsets."""
     if not (x.size and gradient.size):
         return jnp.zeros((x.shape[1], gradient.shape[1]), jnp.float32)
     height, width = min(WIDEST_PIECE, round_up(x.shape[1], FRAGMENT_ROWS)), piece_width(gradient.shape[1], x.dtype)
@@ -86,12 +99,14 @@ def w_gradient(x: jax.Array, gradient: jax.Array, count: jax.Array, *, precision
     resident = resident_blocks(scratch, _SUMMING_BLOCKS_PER_SM)
     splits = max(1, min(resident // (down * across), ceil_div(len(x), 4 * depth)))
 
-    def kernel(block: jax.Array, x: Buffer, gradient: Buffer, count: Buffer, sums: Buffer, tiles: list[Tiles]) -> None:
+    def kernel(
+        block: jax.Array, x: Buffer, gradient: Buffer, offsets: Buffer, sums: Buffer, tiles: list[Tiles]
+    ) -> None:
         split, tile = div_rem(block, down * across)
-        pieces, real_rows = div_rem(tile, across), jnp.clip(count.load(0), 0, len(x))
+        pieces, real_rows = div_rem(tile, across), jnp.clip(offsets.load(len(offsets) - 1), 0, len(x))
 
         def fetch(step: jax.Array, stage: jax.Array) -> None:
-            first = (step * splits + split) * depth
+            first = ((steps - 1 - step) * splits + split) * depth  # The L2 cache still holds the last rows.
             for side, source, piece in zip(tiles, (x, gradient), pieces, strict=True):
                 side.fetch(stage, source, first, real_rows - first, piece)
 
@@ -106,6 +121,6 @@ def w_gradient(x: jax.Array, gradient: jax.Array, count: jax.Array, *, precision
         sums.store(split, *at, value=acc, length=2)
 
     sums = jax.ShapeDtypeStruct((splits, down * height, across * width), jnp.float32)
-    operands = (x, gradient.astype(x.dtype), count[None])
+    operands = (x, gradient.astype(x.dtype), offsets)
     sums = launch("match_w_gradient", kernel, operands, sums, blocks=splits * down * across, scratch=[scratch])
     return sums[:, : x.shape[1], : gradient.shape[1]].sum(0)

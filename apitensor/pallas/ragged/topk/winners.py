@@ -28,6 +28,7 @@ from apitensor.pallas.gpu.epilogue import Epilogue
 from apitensor.pallas.gpu.gathered_matmul import unpack_codes
 from apitensor.pallas.gpu.mainloop import piece_width
 from apitensor.pallas.gpu.matmul import matmul
+from apitensor.pallas.gpu.persistent import Tiling, launch_persistent
 from apitensor.pallas.gpu.pipeline import Pipeline
 from apitensor.pallas.gpu.ptx.assembly import THREADS
 from apitensor.pallas.gpu.ptx.buffer import Buffer, Shared
@@ -44,12 +45,12 @@ from apitensor.pallas.gpu.ptx.registers import (
     where,
 )
 from apitensor.pallas.gpu.ptx.tiles import Tiles
-from apitensor.pallas.gpu.tile_scheduler import PairTile, Schedule, Tiling, launch_persistent
+from apitensor.pallas.gpu.tile_scheduler import Cut, PairTile, Schedule
 
 # Tuned on an H100, on the benchmark's workloads.
 _GATHERED_AT_ONCE = 4  # ranks, so that their loads overlap
 _FEWEST_BLOCKS, _FEWEST_RANKS_PER_BLOCK = 4096, 32
-_TO_Y = Tiling(32, 64, stages=3, blocks_per_sm=3)
+_TO_Y = Tiling(64, 32, stages=3, blocks_per_sm=3)
 
 
 def row_gradient(
@@ -124,12 +125,12 @@ def y_gradient(
     """
     tiling = _TO_Y
     width = piece_width(rows.shape[1], rows.dtype)
-    ranks, depth = 1 if mentions else len(weights), tiling.rows
+    ranks, depth = 1 if mentions else len(weights), tiling.columns
     list_length = round_up(ranks * depth, THREADS)  # of the winners, or the weights, in one stage
 
-    def sum_over_rows(
-        pair: PairTile, piece: jax.Array, lists: Any, rows: Buffer, mentions: Any, out: Buffer, scratch: _Scratch
-    ) -> None:
+    def sum_over_rows(pair: PairTile, piece: jax.Array, inputs: Any, outs: list[Buffer], scratch: _Scratch) -> None:
+        lists, rows, mentions = inputs
+
         def add_rows(start: Index, count: Index, first_rank: Index, acc: jax.Array) -> jax.Array:
             def fetch(step: jax.Array, stage: jax.Array) -> None:
                 scratch.tiles.fetch(stage, rows, start + step * depth, count - step * depth, piece)
@@ -140,11 +141,11 @@ def y_gradient(
                     to.copy(stage * list_length + strided_iota(list_length), source, *at, count=real, length=1)
 
             def add(step: jax.Array, acc: jax.Array) -> jax.Array:
-                stage, targets = pipeline.wait(step), pair.y_start + pair.first + row_iota((tiling.columns, depth))
+                stage, targets = pipeline.wait(step), pair.y_start + pair.first + row_iota((tiling.rows, depth))
 
                 def add_rank(rank: Any, one_hot: jax.Array) -> jax.Array:
                     at = stage * list_length + rank * depth + column_iota((depth,))
-                    weight, winner = (broadcast_row(x.load(at, length=2), tiling.columns) for x in scratch.lists)
+                    weight, winner = (broadcast_row(x.load(at, length=2), tiling.rows) for x in scratch.lists)
                     return where(winner == targets, weight, one_hot)
 
                 one_hot = full(targets.shape, 0, jnp.float32)
@@ -160,13 +161,13 @@ def y_gradient(
             start, end = (jnp.clip(mentions.query_offsets.load(query + i), 0, len(rows)) for i in (0, 1))
             return add_rows(start, jnp.maximum(end - start, 0), rank, acc)
 
-        acc = full((tiling.columns, width), 0, jnp.float32)
+        acc = full((tiling.rows, width), 0, jnp.float32)
         if mentions is not None:
             first, end = (mentions.offsets.load(pair.number + i) for i in (0, 1))
             acc = lax.fori_loop(first, end, add_query, acc)
         else:
             acc = add_rows(pair.x_start * shape.channels, pair.x_length * shape.channels, 0, acc)
-        scratch.epilogue.store_rows(out, pair.y_start + pair.first, pair.y_length - pair.first, piece, acc)
+        scratch.epilogue.store_rows(outs[0], pair.y_start + pair.first, pair.y_length - pair.first, piece, acc)
 
     lists = weights.astype(jnp.float32), winners
     shared_lists = [Shared((tiling.stages * list_length,), x.dtype) for x in lists]
@@ -175,10 +176,10 @@ def y_gradient(
         "winners_y_gradient",
         sum_over_rows,
         (lists, rows, mentions),
-        result,
+        [result],
         (x_offsets, y_offsets),
-        Schedule(shape, len(x_offsets) - 1, tiling, "y_rows", takes_equal_steps=bool(mentions)),
-        scratch=[_Scratch(shared_lists, tiles, Epilogue.of(result))],
-        fills="y_rows",
+        Schedule(shape, len(x_offsets) - 1, [Cut("y_rows", tiling.rows, depth, "y_rows")]),
+        tiling,
+        scratch=_Scratch(shared_lists, tiles, Epilogue.of(result)),
         pieces=ceil_div(rows.shape[1], width),
-    )
+    )[0]
