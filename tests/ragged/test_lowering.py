@@ -47,6 +47,13 @@ def test_an_activation_is_applied_inside_the_kernel():
     assert "stablehlo.exponential" not in text
 
 
+def test_a_long_x_is_pooled_with_no_projection_in_memory():
+    def pool(x, w, y, x_offsets, y_offsets):
+        return ragged.match_topk(ragged.Ragged(x, x_offsets), w, ragged.Ragged(y, y_offsets), (1, 8)).values
+
+    assert main_kernels(lower_for_cuda(pool, *operands("bfloat16", width=96))) == ["match_topk"]
+
+
 POOLINGS = {
     "topk_mean": lambda x, w, y: ragged.topk_mean(ragged.match_matrix(x, w, y, size=9000), (1, 16)).values,
     "match_topk": lambda x, w, y: ragged.match_topk(x, w, y, (1, 3), activation=jax.nn.relu).values,

@@ -8,7 +8,7 @@ import pytest
 import apitensor as xp
 from apitensor import ragged
 from tests.ragged.reference import TOLERANCE, flat, match, matrices, pooled, random_batch
-from tests.support import assert_close, gpu, lower_for_cuda
+from tests.support import assert_close, gpu
 
 KS = (1, 3, 8)
 
@@ -27,14 +27,6 @@ def many_pairs(seed, pairs, **options):
     rng = np.random.default_rng(seed)
     lengths = rng.choice([0, 1, 17, 63, 64, 65, 200], pairs), rng.choice([0, 1, 7, 16, 17, 64, 79, 130, 601], pairs)
     return random_batch(seed, *lengths, capacities=(200 * pairs, 601 * pairs), **options)
-
-
-@pytest.mark.kernels
-def test_a_gpu_keeps_no_projection_in_memory():
-    batch = many_pairs(0, 4, hx=72, channels=5, hy=96, dtype="bfloat16")
-    text = lower_for_cuda(lambda *a: both(*a, batch.size), *batch.on_device("bfloat16"))
-    assert "match_topk" in text
-    assert "match_projection" not in text
 
 
 def test_an_odd_channel_unequal_widths_and_an_activation_that_captures(path):
