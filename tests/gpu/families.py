@@ -6,7 +6,7 @@ TESTS = Path(__file__).parent.parent
 FAMILIES = {
     "attention": ["ragged/test_attention.py"],
     "match": ["ragged/test_match*", "ragged/test_topk.py"],
-    "maxsim": ["ragged/test_maxsim.py"],
+    "maxsim": ["ragged/test_maxsim*"],
     "search": ["ragged/test_search.py", "ragged/test_index.py"],
     "segments": ["ragged/test_segments.py", "ragged/test_editing.py", "ragged/test_within.py"],
     "slices": ["slices", "array/compiling/test_expressions.py"],

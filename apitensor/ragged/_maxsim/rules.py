@@ -1,7 +1,8 @@
 """The scores of a `Search` as a JAX primitive.
 
 When it is differentiated it also gives the winners, ``[documents per query, tokens]``: for each token, the row that
-scored best in each document that its query meets. Nothing else is kept for the backward pass.
+scored best in each document that its query meets, or -1 if there is none. Those of spare tokens may be anything.
+Nothing else is kept for the backward pass.
 """
 
 import functools
@@ -17,7 +18,7 @@ from apitensor._descriptions.search import Search
 from apitensor._primitive.definition import Shape
 from apitensor._primitive.trees import define_on_trees
 from apitensor.ragged._maxsim import xla
-from apitensor.ragged._offsets import locate, take_rows
+from apitensor.ragged._offsets import take_rows
 from apitensor.ragged._topk.winners import won_products
 from apitensor.ragged._trilinear import bilinear_tangent, why_no_product_kernel
 
@@ -39,11 +40,17 @@ def has_products(search: Search) -> bool:
     return bool(len(search.queries) and search.query_count and search.documents_per_query)
 
 
-def token_maxima(search: Search, **params: Any) -> list[jax.Array]:
+def token_maxima(search: Search, *, with_winners: bool, precision: Any) -> list[jax.Array]:
     """By the kernel that suits the operands."""
     from apitensor.pallas.ragged.maxsim import dense, gathered
+    from apitensor.pallas.ragged.maxsim.large import forward
 
-    return (dense.token_maxima if search.is_plain else gathered.token_maxima)(search, **params)
+    if forward.takes(search):
+        return forward.token_maxima(search, xla.offsets_hold(search), with_winners=with_winners, precision=precision)
+    if search.is_plain:
+        return dense.token_maxima(search, with_winners=with_winners, precision=precision)
+    statuses, maxima, *winners = gathered.token_maxima(search, with_winners=with_winners, precision=precision)
+    return [statuses, maxima, *(xla.unless_empty(x, search) for x in winners)]
 
 
 def _kernel(search: Search, **params: Any) -> list[jax.Array]:
@@ -58,11 +65,12 @@ def _kernel(search: Search, **params: Any) -> list[jax.Array]:
 def jvp(operands: Sequence[Search], tangents: Sequence[Search], *, with_winners: bool, precision: Any) -> Any:
     (search,), (moving,) = operands, tangents
     results, valid = scores(search, with_winners=True, precision=precision), xla.offsets_hold(search)
-    query_offsets, document_offsets = search.query_offsets, search.document_offsets
-    token, has_rows = lax.iota(jnp.int32, len(search.queries)), xla.member_lengths(search) > 0
-    if search.candidates is not None:
-        has_rows = take_rows(has_rows, locate(query_offsets, token)[0], token < query_offsets[-1])
-    winners = jnp.where(valid & has_rows.T & (token < query_offsets[-1]), results[1], -1)
+    query_offsets, document_offsets, winners = search.query_offsets, search.document_offsets, results[1]
+    # To clear the spare tokens moves far fewer bytes than to clear their winners. Bad offsets must give NaN in all.
+    is_real = lax.iota(jnp.int32, len(search.queries))[:, None] < jnp.where(
+        valid, query_offsets[-1], len(search.queries)
+    )
+    queries, moving_queries = jax.tree.map(lambda x: jnp.where(is_real, x, 0), (search.queries, moving.queries))
     # The backward kernel takes the documents as pairs whose x are empty but for the last, which has every token.
     as_pairs = jnp.zeros_like(document_offsets).at[-1].set(jnp.where(valid, query_offsets[-1], -1))
     as_pairs = as_pairs if len(as_pairs) > 1 else jnp.where(valid, 0, as_pairs)
@@ -84,9 +92,9 @@ def jvp(operands: Sequence[Search], tangents: Sequence[Search], *, with_winners:
         return products(queries, search.documents) * take_rows(scales, winners, winners >= 0)
 
     if search.bits:
-        best = bilinear_tangent(scaled_products, (search.queries, search.scales), (moving.queries, moving.scales))
+        best = bilinear_tangent(scaled_products, (queries, search.scales), (moving_queries, moving.scales))
     else:
-        best = bilinear_tangent(products, (search.queries, search.documents), (moving.queries, moving.documents))
+        best = bilinear_tangent(products, (queries, search.documents), (moving_queries, moving.documents))
     return results[: 1 + with_winners], [xla.sum_by_query(best.T, query_offsets), None][: 1 + with_winners]
 
 

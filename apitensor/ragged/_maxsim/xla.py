@@ -41,10 +41,19 @@ def member_lengths(search: Search) -> jax.Array:
     return take_rows(search.document_offsets, ids + 1, exists) - take_rows(search.document_offsets, ids, exists)
 
 
+def unless_empty(winners: jax.Array, search: Search) -> jax.Array:
+    """-1 where a token's document has no rows."""
+    has_rows = member_lengths(search) > 0
+    if search.candidates is not None:
+        token = lax.iota(jnp.int32, len(search.queries))
+        has_rows = take_rows(has_rows, locate(search.query_offsets, token)[0], token < search.query_offsets[-1])
+    return jnp.where(has_rows.T, winners, -1)
+
+
 def scores(search: Search, *, with_winners: bool, precision: Any) -> list[jax.Array]:
     valid = offsets_hold(search)
     result, *winners = scores_if(valid, search, with_winners=with_winners, precision=precision)
-    return [missing_unless(valid, result), *winners]
+    return [missing_unless(valid, result), *(unless_empty(x, search) for x in winners)]
 
 
 def scores_if(valid: jax.Array, search: Search, *, with_winners: bool, precision: Any) -> list[jax.Array]:

@@ -105,9 +105,12 @@ def _why_no_y_gradient(weights: Shape, *others: Shape, all_against_all: bool, **
 
 def _y_gradient_kernel(*operands: Any, bits: None, all_against_all: bool, shape: PairShape, **params: Any) -> Any:
     from apitensor.pallas.ragged.maxsim.backward import document_gradient
+    from apitensor.pallas.ragged.maxsim.large import backward as large
     from apitensor.pallas.ragged.topk.winners import y_gradient
 
     weights, rows, winners, x_offsets, y_offsets, *naming = operands
+    if all_against_all and not naming and large.takes(rows, len(winners), params["result"]):
+        return large.document_gradient(weights, rows, winners, x_offsets[-1], y_offsets, params["result"])
     if all_against_all and not naming:
         return document_gradient(weights, rows, winners, x_offsets[-1], y_offsets, **params)
     mentions = Mentions(naming[0], *grouped(naming[1].ravel(), len(y_offsets) - 1)) if naming else None
