@@ -23,11 +23,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from apitensor._arithmetic import ceil_div, div_rem, round_up
 from apitensor._descriptions.pairs import PairShape
-from apitensor.pallas.gpu.devices import current_gpu, most_warpgroups, why_no_plain_kernels
+from apitensor.pallas.gpu.devices import current_gpu
 from apitensor.pallas.gpu.grid import Shape
 from apitensor.pallas.gpu.launch import WARPGROUP, launch, wait_for_last_launch
 from apitensor.pallas.gpu.plain import tiles
-from apitensor.pallas.gpu.plain.ring import COMPILER_PARAMS, Ring
+from apitensor.pallas.gpu.plain.ring import COMPILER_PARAMS, MOST_CONSUMERS, Ring, can_specialise
 from apitensor.pallas.gpu.plain.specialised import Claims, run_specialised
 from apitensor.pallas.gpu.plain.tiles import ACC_LAYOUT, WARPGROUP_ROWS, Tile, Window
 from apitensor.pallas.gpu.ptx.buffer import Buffer, Shared
@@ -37,7 +37,6 @@ from apitensor.pallas.ragged.matching import has_long_x
 
 _STRIP, _WIDEST = 64, 128  # columns
 _STEP = 64  # rows of y
-_MOST_CONSUMERS = 4  # More would have too few registers.
 _MOST_STAGES = 6
 _SMALL_SCRATCH_BYTES = 5 * 1024  # for barriers, claims and the driver
 _FEWEST_CHANNELS, _MOST_CHANNELS = 2, 64
@@ -64,9 +63,8 @@ class _Scratch(NamedTuple):
 def can_project(x: jax.Array, w: jax.Array, y: jax.Array, shape: PairShape, pairs: int) -> bool:
     """Whether `launch_projecting` can take these operands, and is the faster way."""
     suit_tma = all(len(a) >= WARPGROUP_ROWS and a.shape[1] in range(_STRIP, _WIDEST + 1, 8) for a in (x, y))
-    can_run = current_gpu().is_hopper and not why_no_plain_kernels() and most_warpgroups() > _MOST_CONSUMERS
     pays = has_long_x(shape, pairs) and _FEWEST_CHANNELS <= shape.channels <= _MOST_CHANNELS
-    return can_run and suit_tma and w.dtype == x.dtype != jnp.float32 and pays
+    return can_specialise() and suit_tma and w.dtype == x.dtype != jnp.float32 and pays
 
 
 def launch_projecting(
@@ -85,7 +83,7 @@ def launch_projecting(
     staging: Shared | None = None,
 ) -> jax.Array:
     """Run ``work(channel, operands, result, staging)`` for each `Channel`. Each consumer has its own staging."""
-    width, groups = round_up(max(w.shape[::2]), _STRIP), ceil_div(shape.channels, _MOST_CONSUMERS)
+    width, groups = round_up(max(w.shape[::2]), _STRIP), ceil_div(shape.channels, MOST_CONSUMERS)
     consumers, hy = ceil_div(shape.channels, groups), w.shape[2]
     schedule = Schedule(shape, len(offsets[0]) - 1, [Cut("x_rows", WARPGROUP_ROWS, _STEP, fills, span)])
     workers = max(1, min(schedule.useful_blocks([result]), current_gpu().sms // groups))

@@ -10,6 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from apitensor._arithmetic import div_rem
+from apitensor.pallas.gpu.devices import current_gpu, most_warpgroups, why_no_plain_kernels
 from apitensor.pallas.gpu.launch import WARPGROUP
 
 # For `launch`. Every access to shared memory is ordered by the ring's barriers.
@@ -18,6 +19,7 @@ COMPILER_PARAMS: dict[str, Any] = {
     "unsafe_no_auto_barriers": True,
     "reduction_scratch_bytes": 0,
 }
+MOST_CONSUMERS = 4  # More would have too few registers.
 _REGISTERS = 512  # of an SM, for one thread of each warpgroup
 _PRODUCER_REGISTERS, _MOST_REGISTERS = 32, 240
 
@@ -65,6 +67,10 @@ class Ring:
         @pl.loop(end, end + self.stages)
         def _(position: jax.Array) -> None:
             self.acquire(position)
+
+
+def can_specialise() -> bool:
+    return current_gpu().is_hopper and not why_no_plain_kernels() and most_warpgroups() > MOST_CONSUMERS
 
 
 def specialise(consumers: int, produce: Callable[[], None], consume: Callable[[], None]) -> None:

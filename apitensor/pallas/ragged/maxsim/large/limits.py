@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from apitensor.pallas.gpu.devices import current_gpu, why_no_plain_kernels
+from apitensor.pallas.gpu.plain.ring import can_specialise
 
 _FEWEST_TOKENS = 256  # With fewer, reading the documents limits the speed.
 _FEWEST_PRODUCTS = 2**25  # of a token and a row. With fewer, the start of these kernels costs more than they save.
@@ -10,6 +10,6 @@ _FEWEST_PRODUCTS = 2**25  # of a token and a row. With fewer, the start of these
 
 def is_large(tokens: Any, rows: int) -> bool:
     """For ``tokens`` of the shape ``[count, width]``. TMA needs rows of whole vectors."""
-    (count, width), has_hopper = tokens.shape, current_gpu().is_hopper and not why_no_plain_kernels()
+    count, width = tokens.shape
     suits_tma = tokens.dtype.itemsize == 2 and width > 0 and width % 8 == 0
-    return has_hopper and suits_tma and count >= _FEWEST_TOKENS and count * rows >= _FEWEST_PRODUCTS
+    return can_specialise() and suits_tma and count >= _FEWEST_TOKENS and count * rows >= _FEWEST_PRODUCTS
