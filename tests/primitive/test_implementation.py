@@ -64,7 +64,7 @@ def test_auto_logs_why_it_chose_xla_where_pallas_raises(caplog, dtype, capabilit
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize(("capabilities", "launches"), [(("9.0", "9.0"), 1), (("9.0", "10.0"), 0), (("8.0", "8.9"), 0)])
+@pytest.mark.parametrize(("capabilities", "launches"), [(("9.0", "9.0"), 2), (("9.0", "10.0"), 0), (("8.0", "8.9"), 0)])
 def test_a_process_with_two_different_gpus_takes_xla(monkeypatch, capabilities, launches):
     from apitensor.pallas.gpu import devices
 
@@ -80,7 +80,7 @@ def test_an_export_for_cuda_keeps_the_kernels_and_any_other_takes_xla():
     def exported(function, x, *platforms):
         return kernels_in(jax.export.export(jax.jit(function), platforms=platforms)(x).mlir_module())
 
-    assert exported(total, X, "cuda") == ["match_matrix"]
+    assert exported(total, X, "cuda") == ["schedule", "match_matrix"]
     assert not exported(total, X, "cpu", "cuda")
     rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 4096"), "bfloat16")
     assert not exported(jax.grad(lambda x: nn.swiglu(x).sum()), rows, "cuda")
@@ -94,7 +94,7 @@ def test_an_exported_program_runs_after_it_is_read_back():
 
     with xp.implementation("pallas"):
         exported = jax.export.export(jax.jit(program))(X)
-    assert kernels_in(exported.mlir_module()) == ["slices_apply", "squared_relu", "match_matrix"]
+    assert kernels_in(exported.mlir_module()) == ["slices_apply", "squared_relu", "schedule", "match_matrix"]
     assert jax.export.deserialize(exported.serialize()).call(X) == (2 * (1 + 4 + 4)) ** 2
 
 
