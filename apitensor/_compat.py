@@ -34,6 +34,11 @@ def drops_scans() -> bool:
     return (0, 12) <= jax.__version_info__ <= (0, 12, 2) and jax.config.jax_scan3  # type: ignore[attr-defined]
 
 
+def scans_through_refs() -> bool:
+    """Whether a `scan` keeps its carry in refs, as with the `jax_scan3` upgrade. Pallas cannot lower that."""
+    return jax.config.jax_scan3  # type: ignore[attr-defined]
+
+
 def as_closed_over(x: Any) -> Any:
     """The constant, or the tracer of an outer transformation, that a tracer stands for. Else `x`. See `origin_of`."""
     while hasattr(x, "get_const") and (constant := x.get_const()) is not None:
