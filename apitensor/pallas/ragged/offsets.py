@@ -38,6 +38,12 @@ def sequences_at(offsets: Buffer, rows: jax.Array) -> jax.Array:
     return lax.fori_loop(jnp.int32(0), jnp.int32(turns), narrow, full(rows.shape, 0, jnp.int32))
 
 
+def sequences_among(offsets: Buffer, first_row: jax.Array, rows: int) -> tuple[jax.Array, jax.Array]:
+    """The first and the last sequence that so many consecutive rows lie in."""
+    ends = sequences_at(offsets, first_row + (thread_index() & 1) * (rows - 1))
+    return -warp_max(-ends), jnp.minimum(warp_max(ends), len(offsets) - 2)
+
+
 def blocks_to_check(offsets: jax.Array) -> int:
     """How many blocks should check these offsets."""
     return min(THREADS, ceil_div(len(offsets), _CHECKED_AT_ONCE))

@@ -3,7 +3,6 @@
 The gap in Pallas: its cp.async checks no bounds and exists only before capability 9.0, and its stores take no mask.
 """
 
-import math
 from typing import Any
 
 import jax
@@ -12,27 +11,17 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from apitensor._arithmetic import div_rem
-from apitensor.pallas.gpu.ptx.assembly import addresses_of
 from apitensor.pallas.gpu.ptx.barriers import commit_copies, sync_threads, wait_for_copies
-from apitensor.pallas.gpu.ptx.device_buffer import DeviceBuffer
+from apitensor.pallas.gpu.ptx.ref_buffers import global_buffer, swizzled_buffer
 from apitensor.pallas.gpu.ptx.registers import VECTOR_BYTES, column_iota, row_iota, strided_iota, where
 
 __all__ = ["commit_copies", "wait_for_copies"]
 
 
-def _global_buffer(ref: Any, *, written: bool) -> DeviceBuffer:
-    with jax.enable_x64(True):
-        (start,) = addresses_of([ref], shared=False, written=[written])
-    return DeviceBuffer(ref.shape, ref.dtype, VECTOR_BYTES, start, "global", ref)
-
-
 def start_load(tile: Any, matrix: Any, row: jax.Array, column: jax.Array) -> None:
     """Into a swizzled ``[strips, rows, columns]`` of shared memory, once every thread has finished reading that."""
     (strips, rows, columns), length = tile.shape, VECTOR_BYTES // tile.dtype.itemsize
-    swizzle = plgpu.SwizzleTransform(columns * tile.dtype.itemsize)  # type: ignore[abstract]
-    (start,) = addresses_of([tile], shared=True, written=[True], transforms=(swizzle,))
-    target = DeviceBuffer((math.prod(tile.shape),), tile.dtype, VECTOR_BYTES, start, "shared", tile)
-    source, vectors = _global_buffer(matrix, written=False), strided_iota(rows * columns // length)
+    target, source, vectors = swizzled_buffer(tile), global_buffer(matrix), strided_iota(rows * columns // length)
     own_row, own_vector = div_rem(vectors, columns // length)
     swizzled = vectors ^ (vectors >> 3 & (columns // length - 1))
     count = where(row + own_row < len(source), length, 0)
@@ -44,7 +33,7 @@ def start_load(tile: Any, matrix: Any, row: jax.Array, column: jax.Array) -> Non
 
 def store(values: jax.Array, matrix: Any, row: jax.Array, column: jax.Array) -> None:
     """From an accumulator's registers."""
-    target, rows = _global_buffer(matrix, written=True), row + row_iota(values.shape)
+    target, rows = global_buffer(matrix, written=True), row + row_iota(values.shape)
     target.store(rows, column + column_iota(values.shape), value=values, mask=rows < len(target), length=2)
 
 

@@ -4,24 +4,21 @@ Pallas cannot scatter into one, and cannot read packed words as int8. Its wgmma 
 clearing that first takes 4% of the time where the summed axis is short.
 """
 
-import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from apitensor._descriptions.codes import unpack
 from apitensor.pallas.gpu.devices import interpreting
 from apitensor.pallas.gpu.grid import Shape
-from apitensor.pallas.gpu.ptx.assembly import THREADS, addresses_of, inline_ptx
-from apitensor.pallas.gpu.ptx.device_buffer import DeviceBuffer
+from apitensor.pallas.gpu.ptx.assembly import THREADS, inline_ptx
 from apitensor.pallas.gpu.ptx.mma import wgmma
-from apitensor.pallas.gpu.ptx.ref_buffers import shared_buffer
-from apitensor.pallas.gpu.ptx.registers import VECTOR_BYTES, strided_grid, strided_iota
-from apitensor.pallas.gpu.ptx.tiles import SWIZZLE_BYTES, Tiles
+from apitensor.pallas.gpu.ptx.ref_buffers import shared_buffer, swizzled_buffer
+from apitensor.pallas.gpu.ptx.registers import strided_grid, strided_iota
+from apitensor.pallas.gpu.ptx.tiles import Tiles
 
 STRIP = 64  # columns
 _LENGTH = 8  # of a vector
@@ -31,10 +28,8 @@ _PAIRS = {"bfloat16": ("bf16x2", 0x43004300), "float16": ("f16x2", 0x64006400)}
 
 
 def _as_tiles(tile: Any) -> Tiles:
-    (strips, rows, _), swizzle = tile.shape, plgpu.SwizzleTransform(SWIZZLE_BYTES)  # type: ignore[abstract]
-    (start,) = addresses_of([tile], shared=True, written=[True], transforms=(swizzle,))
-    memory = DeviceBuffer((math.prod(tile.shape),), tile.dtype, VECTOR_BYTES, start, "shared", tile)
-    return Tiles(memory, None, 1, rows, strips * STRIP)
+    strips, rows, _ = tile.shape
+    return Tiles(swizzled_buffer(tile), None, 1, rows, strips * STRIP)
 
 
 def new_product(left: Any, right: Any, depth: int) -> jax.Array:

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from apitensor._arithmetic import Index
 from apitensor.pallas.gpu.devices import interpreting
@@ -78,6 +79,13 @@ def shared_buffer(ref: Any) -> Buffer:
         return _Twin(ref.shape, ref.dtype, VECTOR_BYTES, ref, 0, None, is_private=True)
     (start,) = addresses_of([ref], shared=True, written=[True])
     return DeviceBuffer(ref.shape, ref.dtype, VECTOR_BYTES, start, "shared", ref)
+
+
+def swizzled_buffer(tile: Any) -> Buffer:
+    """A tile's ref ``[strips, rows, columns]`` as the flat memory that it lies in. It has no twin."""
+    swizzle = plgpu.SwizzleTransform(tile.shape[2] * tile.dtype.itemsize)  # type: ignore[abstract]
+    (start,) = addresses_of([tile], shared=True, written=[True], transforms=(swizzle,))
+    return DeviceBuffer((math.prod(tile.shape),), tile.dtype, VECTOR_BYTES, start, "shared", tile)
 
 
 def count_up(counter: Any, slot: Any, first: int, twin: jax.Array) -> None:

@@ -27,10 +27,9 @@ from apitensor.pallas.gpu.matmul import matmul
 from apitensor.pallas.gpu.pipeline import Pipeline
 from apitensor.pallas.gpu.ptx.buffer import Buffer
 from apitensor.pallas.gpu.ptx.launch import first_that_fits, launch
-from apitensor.pallas.gpu.ptx.registers import full, row_iota, strided_grid, strided_iota, thread_index, where
-from apitensor.pallas.gpu.ptx.shuffles import warp_max
+from apitensor.pallas.gpu.ptx.registers import full, row_iota, strided_grid, strided_iota, where
 from apitensor.pallas.gpu.ptx.tiles import SWIZZLE_BYTES, Tiles
-from apitensor.pallas.ragged.offsets import sequences_at
+from apitensor.pallas.ragged.offsets import sequences_among
 
 # Tuned on an H200, on the benchmark's workloads.
 _ROWS, _STAGES = {2: 128, 4: 64}, 4  # The keys are the bytes of an element.
@@ -69,8 +68,7 @@ def document_gradient(
         (one_hot, tiles, epilogue), (tile, piece) = scratch, div_rem(block, pieces)
         top, real_tokens, end = tile * height, count.load(0), offsets.load(len(offsets) - 1)
         steps = where(top < end, ceil_div(jnp.clip(real_tokens, 0, len(tokens)), depth), 0)
-        documents = sequences_at(offsets, top + (thread_index() & 1) * (height - 1))
-        first, last = -warp_max(-documents), jnp.minimum(warp_max(documents), len(offsets) - 2)
+        first, last = sequences_among(offsets, top, height)
 
         def load_winners(step: Index, group: Index) -> list[jax.Array]:
             """The winners and the weights of a step's tokens, in one group of the block's documents."""

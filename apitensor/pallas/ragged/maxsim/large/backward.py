@@ -29,10 +29,9 @@ from apitensor.pallas.gpu.plain.tiles import ACC_LAYOUT, Tile, Window, allocate_
 from apitensor.pallas.gpu.ptx.buffer import Buffer
 from apitensor.pallas.gpu.ptx.plain_tiles import STRIP, clear, scatter
 from apitensor.pallas.gpu.ptx.ref_buffers import global_buffer
-from apitensor.pallas.gpu.ptx.registers import full, strided_grid, thread_index
-from apitensor.pallas.gpu.ptx.shuffles import warp_max
+from apitensor.pallas.gpu.ptx.registers import full, strided_grid
 from apitensor.pallas.ragged.maxsim.large.limits import is_large
-from apitensor.pallas.ragged.offsets import sequences_at
+from apitensor.pallas.ragged.offsets import sequences_among
 
 # Tuned on an H200, on the benchmark's workloads.
 _MOST_ROWS, _STAGES, _CONSUMERS = 256, 4, 2
@@ -67,8 +66,7 @@ def _produce(
 ) -> None:
     """A turn fills each stage once. ``done`` counts the turns of the block's earlier tiles."""
     height = Tile.at(scratch.one_hot, 0).untiled.shape[1]
-    documents = sequences_at(offsets, top + (thread_index() & 1) * (height - 1))
-    first, last = -warp_max(-documents), jnp.minimum(warp_max(documents), len(offsets) - 2)
+    first, last = sequences_among(offsets, top, height)
     document, token = strided_grid(_AT_ONCE, _DEPTH)
 
     def load(step: Index, group: Index) -> list[jax.Array]:
