@@ -1,5 +1,6 @@
 """Everything that depends on the version of JAX."""
 
+import contextlib
 import dataclasses
 import itertools
 import math
@@ -34,9 +35,13 @@ def drops_scans() -> bool:
     return (0, 12) <= jax.__version_info__ <= (0, 12, 2) and jax.config.jax_scan3  # type: ignore[attr-defined]
 
 
-def scans_through_refs() -> bool:
-    """Whether a `scan` keeps its carry in refs, as with the `jax_scan3` upgrade. Pallas cannot lower that."""
-    return jax.config.jax_scan3  # type: ignore[attr-defined]
+def scans_without_refs() -> contextlib.AbstractContextManager[Any]:
+    """For tracing a kernel. With the `jax_scan3` upgrade a loop keeps its carry in refs, which Pallas cannot lower.
+
+    JAX has no public way to turn a flag off in one thread.
+    """
+    config: Any = jax.config
+    return config._value_holders["jax_scan3"](False) if config.jax_scan3 else contextlib.nullcontext()
 
 
 def as_closed_over(x: Any) -> Any:

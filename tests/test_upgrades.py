@@ -136,3 +136,11 @@ def test_a_sample_of_the_kernels_is_lowered():
 
     with xp.implementation("pallas"):
         assert len(set(kernels_in(lower_for_cuda(step, x)))) >= 6
+
+
+@upgraded
+@pytest.mark.kernels
+def test_a_sample_of_a_loop_with_a_carry_and_constant_bounds_is_lowered_in_a_kernel():
+    wide = ragged.Ragged.from_lengths(jnp.ones((6, 512), jnp.bfloat16), [2, 4])  # Its rows come in pieces.
+    with xp.implementation("pallas"):
+        assert "maxsim" in kernels_in(lower_for_cuda(ragged.maxsim, wide, wide))

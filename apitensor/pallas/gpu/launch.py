@@ -9,6 +9,7 @@ import jax
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from apitensor._compat import scans_without_refs
 from apitensor.pallas.gpu.devices import current_gpu, interpreting
 from apitensor.pallas.gpu.grid import Grid, Shape, over_members
 
@@ -84,7 +85,8 @@ def call_mosaic(
     def body(*refs: Any) -> None:
         others = iter(refs[len(operands) :])
         written = [next(others) if ref is None else ref for ref in in_place]
-        block(lax.axis_index("block"), [*refs[: len(operands)], *written], list(others))
+        with scans_without_refs():
+            block(lax.axis_index("block"), [*refs[: len(operands)], *written], list(others))
 
     options |= {"grid": (blocks,), "grid_names": ("block",), "kernel_name": f"apitensor_{name}"}
     kernel = plgpu.kernel(body, out_type=[x for x in results if isinstance(x, Shape)], **options)

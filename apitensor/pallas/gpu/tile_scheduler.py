@@ -20,7 +20,6 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from apitensor._arithmetic import Index, ceil_div, div_rem
-from apitensor._compat import scans_through_refs
 from apitensor._descriptions.pairs import PairShape
 from apitensor.pallas.gpu.devices import current_gpu
 from apitensor.pallas.gpu.grid import InPlace, Shape
@@ -216,9 +215,7 @@ def list_tiles(schedule: Schedule, offsets: Sequence[jax.Array], *others: Job) -
 
         (x_start, x_rows), (y_start, y_rows) = ((side.load(0), side.load(pairs)) for side in offsets)
         zeros = [full((1, THREADS, 1), 0, dtype) for dtype in [jnp.int32] * (2 * classes + 2) + [jnp.float32]]
-        # A loop whose bounds are Python integers is a `scan`.
-        rounds = jnp.int32(ceil_div(turns, at_once)) if scans_through_refs() else ceil_div(turns, at_once)
-        sums = [total for _, total in block_scan(lax.fori_loop(0, rounds, add, zeros), scratch)]
+        sums = [total for _, total in block_scan(lax.fori_loop(0, ceil_div(turns, at_once), add, zeros), scratch)]
         before, (*counts, entries, float_entries) = sums[: classes + 1], sums[classes + 1 :]
         valid = (x_start == 0) & (y_start == 0) & (x_rows <= shape.x_capacity) & (y_rows <= shape.y_capacity)
         valid &= shape.has_room(entries, float_entries)
