@@ -22,6 +22,7 @@ from jax.experimental import pallas as pl
 
 from apitensor._arithmetic import ceil_div, div_rem, power_of_two_from, quotient
 from apitensor._descriptions.search import Search
+from apitensor.pallas.gpu.gathered_int8 import ByteMatmul, SignMatmul
 from apitensor.pallas.gpu.gathered_matmul import GatheredMatmul
 from apitensor.pallas.gpu.grid import Shape
 from apitensor.pallas.gpu.ptx.assembly import THREADS
@@ -82,14 +83,15 @@ class _Slice(NamedTuple):
         return where(self.first + WARP_ROWS > self.last, 1, 0)
 
 
-def _matmul_dtype(search: Search, precision: Any) -> Any:
-    is_default = set(precision or ()) <= {lax.Precision.DEFAULT}
-    return BYTE_PAIRS if search.bits and is_default else search.queries.dtype
+def _choose_matmul(search: Search, precision: Any) -> GatheredMatmul:
+    source = Shape(search.documents.shape, search.documents.dtype)
+    if search.bits and set(precision or ()) <= {lax.Precision.DEFAULT}:
+        return (SignMatmul if search.bits == 1 else ByteMatmul)(source, search.bits, BYTE_PAIRS)
+    return GatheredMatmul(source, search.bits, search.queries.dtype)
 
 
 def _plan(search: Search, with_winners: bool, precision: Any) -> tuple[GatheredMatmul, _Scratch]:
-    source = Shape(search.documents.shape, search.documents.dtype)
-    gathered = GatheredMatmul(source, search.bits, _matmul_dtype(search, precision))
+    gathered = _choose_matmul(search, precision)
     tokens = len(search.queries) // (1 if search.candidates is None else max(search.query_count, 1))
     tokens = min(power_of_two_from(tokens), _MOST_TOKENS >> with_winners)
 
@@ -119,8 +121,7 @@ def token_maxima(search: Search, *, with_winners: bool, precision: Any) -> list[
     run = min(run, _LONGEST_RUN, (2**31 - 2 * THREADS) // most_slices)
     run = ceil_div(count, ceil_div(count, run))
     blocks = groups * ceil_div(count, run)
-    is_int8 = gathered.dtype == BYTE_PAIRS
-    is_light = is_int8 and gathered.pieces == 1 and tile == WARP and not with_winners
+    is_light = gathered.dtype == BYTE_PAIRS and gathered.pieces == 1 and tile == WARP and not with_winners
     in_flight = _MOST_IN_FLIGHT if is_light and search.candidates is None else 1
 
     def kernel(
@@ -146,7 +147,7 @@ def token_maxima(search: Search, *, with_winners: bool, precision: Any) -> list[
 
     statuses = Shape((min(blocks, blocks_to_check(search.document_offsets)),), jnp.int32)
     results = [statuses, [Shape((count, capacity), x.dtype) for x in scratch.tables]]
-    tokens, factors = gathered.quantize_right(search.queries) if is_int8 else (search.queries, None)
+    tokens, factors = gathered.prepare_right(search.queries)
     operands = search.replace(queries=tokens), factors
     return jax.tree.leaves(launch("maxsim_gathered", kernel, operands, results, blocks=blocks, scratch=[scratch]))
 
