@@ -20,44 +20,80 @@ from apitensor._arithmetic import Index, all_of
 from apitensor.pallas.gpu.grid import Shape
 from apitensor.pallas.gpu.ptx.buffer import Buffer, Part
 
+# The elements of an array are numbered from 1, and an access that reaches none of them has one of these positions.
+MASKED = -1
+STRAY = 0  # out of bounds or unaligned
+
 _DROPPING: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
+
+
+@functools.partial(jax.jit, static_argnames=("shape", "length"))  # A kernel has hundreds of accesses, of few shapes.
+def _locate(
+    member: Index,
+    sides: Sequence[int],
+    index: Sequence[Any],
+    mask: Any,
+    part: Part,
+    shape: tuple[int, ...],
+    length: int,
+) -> jax.Array:
+    *leading, last = (lax.broadcast_to_rank(jnp.int32(x), len(shape)) for x in index)
+    mask = np.True_ if mask is None else mask
+    within = lax.broadcasted_iota(jnp.int32, shape, len(shape) - 1) & (length - 1) if length > 1 else 0
+    if len(shape) != 3 and length > 1:  # As on a GPU, a vector takes the index and mask of its first element.
+        pairs = (jnp.broadcast_to(x, shape)[..., ::length] for x in (*leading, last, mask))
+        *leading, last, mask = (jnp.repeat(x, length, -1) for x in pairs)
+    position, is_inside = jnp.int32(member), jnp.ones((), bool)
+    for coordinate, side in zip((*leading, last + within), sides, strict=True):
+        position = position * jnp.int32(side) + coordinate
+        is_inside &= coordinate.astype(jnp.uint32) < jnp.uint32(side)
+    low, high = part or (0, length)
+    if length > 1:
+        is_inside &= (position & (length - 1) == within) | (low > 0) | (high < length)
+    if part is not None:
+        mask &= (within >= low) & (within < high)
+    return jnp.broadcast_to(jnp.where(mask, jnp.where(is_inside, position + 1, STRAY), MASKED), shape)
+
+
+def _checked(marks: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """``marks``, set if a position is `STRAY`, and the positions flattened.
+
+    XLA is slow to compile so many reductions, hence the scatter. It compiles equal fusions once, so a barrier keeps
+    the arithmetic behind the positions out of the gathers and scatters.
+    """
+    if positions.ndim == 0:
+        return marks | (positions == STRAY), positions
+    positions = lax.optimization_barrier(positions.ravel())
+    return marks.at[positions].set(True, **_DROPPING), positions
+
+
+@jax.jit
+def _gathered(marks: jax.Array, array: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
+    marks, flat = _checked(marks, positions)
+    return marks, array.at[flat].get(mode="clip", wrap_negative_indices=False).reshape(positions.shape)
+
+
+@jax.jit
+def _scattered(
+    marks: jax.Array, array: jax.Array, positions: jax.Array, value: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    marks, flat = _checked(marks, positions)
+    return marks, array.at[flat].set(value.reshape(flat.shape), **_DROPPING)
 
 
 @dataclasses.dataclass(frozen=True)
 class InterpretedBuffer(Buffer):
-    """The twin of `DeviceBuffer`.
+    """The twin of `DeviceBuffer`."""
 
-    Its array has two extra elements at the end. The first stays 0, and masked loads read it. A store that is out of
-    bounds or unaligned sets the second. So no check needs a reduction, which XLA is slow to compile in such numbers.
-    """
-
-    ref: Any  # flat, with the members of a vmap end to end
+    ref: Any  # flat: a 0, which masked loads read, and then the members of a vmap end to end
     member: Index
-    marks: Any  # one flag for the whole launch, which a load sets if it is out of bounds or unaligned
-
-    @property
-    def _end(self) -> int:
-        return self.ref.shape[0] - 2
+    marks: Any  # one flag for the whole launch, which a stray access sets
 
     def _positions(
         self, index: Sequence[Index], mask: Any, part: Part, shape: tuple[int, ...], length: int
     ) -> jax.Array:
         """Where each element lies in `ref`."""
-        *leading, last = (lax.broadcast_to_rank(jnp.int32(x), len(shape)) for x in index)
-        mask, zero = np.True_ if mask is None else mask, self._end
-        within = lax.broadcasted_iota(jnp.int32, shape, len(shape) - 1) & (length - 1) if length > 1 else 0
-        if len(shape) != 3 and length > 1:  # As on a GPU, a vector takes the index and mask of its first element.
-            pairs = (jnp.broadcast_to(x, shape)[..., ::length] for x in (*leading, last, mask))
-            *leading, last, mask = (jnp.repeat(x, length, -1) for x in pairs)
-        position, is_inside = jnp.int32(self.member), jnp.ones((), bool)
-        for coordinate, size in zip((*leading, last + within), self.shape, strict=True):
-            position, is_inside = position * size + coordinate, is_inside & (coordinate.astype(jnp.uint32) < size)
-        low, high = part or (0, length)
-        if length > 1:
-            is_inside &= (position & (length - 1) == within) | (low > 0) | (high < length)
-        if part is not None:
-            mask &= (within >= low) & (within < high)
-        return jnp.broadcast_to(jnp.where(mask, jnp.where(is_inside, position, zero + 1), zero), shape)
+        return _locate(self.member, self.shape, index, mask, part, shape, length)
 
     def _load(self, index: Sequence[Index], mask: Any, result: Shape, length: int, fill: np.ndarray) -> jax.Array:
         values = self._gather(self._positions(index, mask, None, result.shape, length))
@@ -72,13 +108,12 @@ class InterpretedBuffer(Buffer):
         self.load(*index, mask=mask)
 
     def _gather(self, positions: jax.Array) -> jax.Array:
-        self.marks[...] = self.marks[...].at[positions - (self._end + 1)].set(True, **_DROPPING)
-        return self.ref[...].at[positions].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        self.marks[...], values = _gathered(self.marks[...], self.ref[...], positions)
+        return values
 
     def _store(self, index: Sequence[Index], mask: Any, part: Part, value: jax.Array, length: int) -> None:
-        positions, zero = self._positions(index, mask, part, value.shape, length), self._end
-        value = jnp.where(positions < zero, value, (positions - zero).astype(value.dtype))
-        self.ref[...] = self.ref[...].at[positions].set(value, **_DROPPING)
+        positions = self._positions(index, mask, part, value.shape, length)
+        self.marks[...], self.ref[...] = _scattered(self.marks[...], self.ref[...], positions, value)
 
     def _copy(self, at: Any, mask: Any, source: Any, index: Sequence[Index], count: Any, length: int) -> None:
         value = source.load(*index, mask=all_of(jnp.arange(length) < count, mask), length=length)
@@ -91,7 +126,7 @@ def _poison(x: Any) -> jax.Array:
 
 
 def _stored(x: jax.Array) -> jax.Array:
-    return jnp.pad(x.ravel(), (0, 2))
+    return jnp.pad(x.ravel(), (1, 0))
 
 
 def _complain(name: str) -> None:
@@ -114,15 +149,14 @@ def interpret(
         @pl.loop(0, blocks)
         def _(number: jax.Array) -> None:
             for ref, x in zip(scratch, shared, strict=True):
-                ref[:-2] = _poison(x)
+                ref[1:] = _poison(x)
             block(number, marks, arrays, scratch)
 
     outputs = [_poison(x) if isinstance(x, Shape) else x for x in results]
     start = jax.tree.map(_stored, ([*operands, *outputs], [*map(_poison, shared)]))
-    marks, arrays, scratch = pl.run_state(run)((jnp.zeros(1, bool), *start))
-    has_strayed = functools.reduce(jnp.logical_or, (x[-1] != 0 for x in (marks, *arrays[len(operands) :], *scratch)))
+    (has_strayed,), arrays, _ = pl.run_state(run)((jnp.zeros(1, bool), *start))
     complain = functools.partial(jax.pure_callback, functools.partial(_complain, name), Shape((), jnp.bool_))
     has_strayed = lax.cond(has_strayed, complain, lambda: has_strayed)
     # The results must depend on the callback, or XLA would drop it.
     finished = zip(arrays[len(operands) :], results, strict=True)
-    return [jnp.where(has_strayed, _poison(result), x[:-2]).reshape(result.shape) for x, result in finished]
+    return [jnp.where(has_strayed, _poison(result), x[1:]).reshape(result.shape) for x, result in finished]

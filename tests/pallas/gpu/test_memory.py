@@ -41,10 +41,18 @@ def test_masked_threads_load_zero_and_store_nothing(dtype, length):
     np.testing.assert_array_equal(jax.jit(lambda x: launch("test", kernel, [x], x, blocks=1))(x), expected)
 
 
-@pytest.mark.parametrize(("position", "length"), [(8, 1), (-1, 1), (2, 4)])
-def test_the_interpreter_refuses_a_stray_access(position, length):
+@pytest.mark.parametrize("access", ["load", "store"])
+@pytest.mark.parametrize(
+    ("position", "length", "is_scalar"), [(8, 1, False), (-1, 1, False), (2, 4, False), (8, 1, True)]
+)
+def test_the_interpreter_refuses_a_stray_access(access, position, length, is_scalar):
     def kernel(block, x, out):
-        out.store(0, value=x.load(thread_index() * 0 + position, length=length)[0, 0, 0])
+        at = position if is_scalar else thread_index() * 0 + position
+        if access == "load":
+            out.store(0, value=x.load(at, length=length).ravel()[0])
+        else:
+            out.store(0, value=x.load(0))
+            out.store(at, value=1, length=length)
 
     with xp.implementation("interpret"), pytest.raises(Exception, match="outside an array, or a vector that is not"):
         np.asarray(jax.jit(lambda x: launch("test", kernel, [x], x, blocks=1))(np.ones(8, np.float32)))

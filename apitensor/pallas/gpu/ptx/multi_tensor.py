@@ -19,7 +19,7 @@ from jax import lax
 from apitensor._arithmetic import Index, ceil_div
 from apitensor.pallas.gpu.devices import interpreting
 from apitensor.pallas.gpu.grid import InPlace, Shape
-from apitensor.pallas.gpu.interpreter import InterpretedBuffer
+from apitensor.pallas.gpu.interpreter import STRAY, InterpretedBuffer
 from apitensor.pallas.gpu.ptx.assembly import inline_ptx
 from apitensor.pallas.gpu.ptx.buffer import Buffer
 from apitensor.pallas.gpu.ptx.launch import launch
@@ -119,8 +119,8 @@ class _InterpretedTile(InterpretedBuffer):
     count: Index  # of its elements that exist
 
     def _positions(self, *arguments: Any) -> jax.Array:  # type: ignore[override]
-        positions, zero = super()._positions(*arguments), self.ref.shape[0] - 2
-        return jnp.where((positions < zero) & (positions >= self.member * len(self) + self.count), zero + 1, positions)
+        positions = super()._positions(*arguments)
+        return jnp.where(positions > self.member * len(self) + self.count, STRAY, positions)
 
 
 def _in_interpreter(name: str, kernel: Any, operands: Sequence[Any], results: Sequence[Any]) -> list[Any]:

@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from apitensor._arithmetic import Index
 from apitensor.pallas.gpu.devices import interpreting
-from apitensor.pallas.gpu.interpreter import InterpretedBuffer
+from apitensor.pallas.gpu.interpreter import STRAY, InterpretedBuffer
 from apitensor.pallas.gpu.ptx.assembly import addresses_of, inline_ptx
 from apitensor.pallas.gpu.ptx.buffer import Buffer, Part
 from apitensor.pallas.gpu.ptx.device_buffer import DeviceBuffer
@@ -36,6 +36,11 @@ class _Twin(InterpretedBuffer):
     @property
     def _end(self) -> int:
         return math.prod(self.shape)
+
+    def _positions(self, *arguments: Any) -> jax.Array:  # type: ignore[override]
+        """Here the elements are numbered from 0. A masked access lies at the end, and a stray one past it."""
+        positions = super()._positions(*arguments)
+        return jnp.where(positions > STRAY, positions - 1, self._end + (positions == STRAY))
 
     def _gather(self, positions: jax.Array) -> jax.Array:
         return jnp.append(self.ref[...], jnp.zeros(1, self.dtype)).at[positions].get(mode="fill")
