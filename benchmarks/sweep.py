@@ -1,12 +1,12 @@
 """Time apitensor on some of the benchmark's cases, for every combination of values of its tuned constants.
 
-    python -m benchmarks.sweep losses "^cross" pallas.nn.cross_entropy._KEPT_STEPS=4,8 ...
+    python -m benchmarks.sweep match "^search.*grad" "pallas.ragged.match.backward._SHORT=Tiling(64,32),Tiling(64,64)"
 
-A value is a Python literal. Tune on the cases that are not held out, and let those judge the choice.
+A value is a Python expression, with the names of the constant's module. Tune on the cases that are not held out, and
+let those judge the choice.
 """
 
 import argparse
-import ast
 import contextlib
 import dataclasses
 import importlib
@@ -27,9 +27,9 @@ def _settings(text: str) -> list[tuple[str, Any]]:
     path, _, values = text.partition("=")
     module, _, name = f"apitensor.{path}".rpartition(".")
     try:
-        getattr(importlib.import_module(module), name)
-        return [(path, value) for value in ast.literal_eval(f"{values},")]
-    except (ImportError, AttributeError, SyntaxError, ValueError) as error:
+        getattr(owner := importlib.import_module(module), name)
+        return [(path, value) for value in eval(f"{values},", vars(owner))]
+    except (ImportError, AttributeError, SyntaxError, NameError, TypeError) as error:
         raise argparse.ArgumentTypeError(f"{text!r} is not a constant of apitensor with values: {error}") from None
 
 
