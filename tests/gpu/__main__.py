@@ -1,7 +1,8 @@
 """Check the kernels on a GPU, and record which have passed.
 
 It runs the cases and the programs of this folder, the tests of the layer that kernels are written on, the first case
-of every other test of a kernel, all in both forms, and a case of each family under compute-sanitizer.
+of every other test of a kernel, all in both forms. compute-sanitizer checks the memory accesses of every case, and
+looks for races in one of each family.
 """
 
 import argparse
@@ -72,7 +73,8 @@ def check(cases, exit_first):
     first_of_family = {case.family: case for case, _ in reversed(cases)}
     with_two_forms = {case.family for case, kernels in cases if any(len(set(x)) > 1 for x in kernels.values())}
     with ThreadPoolExecutor(max(1, os.cpu_count() // 2)) as pool:
-        runs = [pool.submit(sanitize, tool, x) for tool in ("racecheck", "memcheck") for x in first_of_family.values()]
+        runs = [pool.submit(sanitize, "racecheck", case) for case in first_of_family.values()]
+        runs += [pool.submit(sanitize, "memcheck", case) for case, _ in cases]
         failed = run_tests(sorted(first_of_family), sorted(with_two_forms), exit_first)
         pool.shutdown(cancel_futures=exit_first and bool(failed))
     return failed.union(*(run.result() for run in runs if not run.cancelled()))
