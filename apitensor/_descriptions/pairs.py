@@ -22,6 +22,10 @@ class PairShape:
     def entries(self, x_length: Any, y_length: Any) -> Any:
         return self.channels * x_length * y_length
 
+    def has_long_x(self, pairs: int) -> bool:
+        """Whether a typical x fills half of a kernel's tile, as far as the capacity tells."""
+        return self.x_capacity >= 32 * pairs
+
     def ranks(self, ks: tuple[int, ...]) -> int:
         """How many of a row's largest entries the means over ``ks`` need."""
         return max(1, min(ks[-1], self.y_capacity))

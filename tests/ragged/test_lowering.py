@@ -31,8 +31,7 @@ def main_kernels(text):
 def test_a_gpu_gets_one_kernel_forward_and_three_backward(dtype, rows, width):
     with xp.implementation("pallas"):
         kernels = main_kernels(lower_for_cuda(loss_and_gradient, *operands(dtype, rows, width)))
-    # A short x is projected before it is matched, by our own kernel in 16 bits.
-    assert kernels == sorted(MATCH_KERNELS + ["match_projection"] * (rows == 64 and dtype != "float32"))
+    assert kernels == MATCH_KERNELS
 
 
 def test_vmap_adds_no_launch_and_no_loop():

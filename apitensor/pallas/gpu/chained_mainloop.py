@@ -36,7 +36,7 @@ def chained_pipeline(
     """
     steps, following = steps_of(pair), pair.following
     if following is None or buffers[0].stages < FEWEST_STAGES_TO_OVERLAP:
-        return Pipeline(steps, functools.partial(fetch, pair), buffers)
+        return Pipeline(steps, functools.partial(fetch, pair), buffers, overlapped=True)
 
     def fetch_either(step: jax.Array, stage: jax.Array) -> None:
         own = jax.tree.map(

@@ -127,6 +127,7 @@ class RowWriter:
         row, half = strided_grid_by_warp(2)
         before, after = neighbours(row)
         self._ends, self._half = vectors(row, half), half * length
+        self._overhangs = shift(row) > self._half
         self._joins_before, self._joins_after = are_joined(before, row), are_joined(row, after)
         # A head waits for the tail of the row before in the outermost vectors of its own row.
         kept_by = row, where(self._joins_after, after, row)
@@ -151,11 +152,12 @@ class RowWriter:
         sync_warp()
         is_whole = (body.sector_column >= -first) & (body.sector_column <= remaining - 2 * length)
         self._out.store(body.target + first, value=self._load(body.place), mask=is_whole, length=length)
-        overhang = self._load(place + self._strip)
+        goes_on = self._overhangs & (remaining > self._strip)
+        overhang = self._memory.load(place + self._strip, mask=goes_on, length=length)
         pl.when(first == 0)(self._write_heads)
         pl.when((remaining > 0) & (remaining <= self._strip))(functools.partial(self._write_tails, first))
         sync_warp()
-        pl.when(remaining > self._strip)(lambda: self._memory.store(place, value=overhang, length=length))
+        self._memory.store(place, value=overhang, mask=goes_on, length=length)
         sync_warp()
 
     def _write_heads(self) -> None:

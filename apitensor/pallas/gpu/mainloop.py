@@ -42,7 +42,7 @@ class Mainloop:
     streamed: Tiles
     pieces: int = static()
     is_resident: bool = static()  # All pieces of the stationary operand fit into shared memory.
-    is_compute_bound: bool = static()  # The tensor cores limit the speed, so copies start during the matmuls.
+    is_overlapped: bool = static()  # Copies start during the matmuls, and not before them.
 
     @classmethod
     def options(
@@ -95,7 +95,7 @@ class Mainloop:
 
         buffers = [self.streamed] if is_resident else [self.streamed, self.stationary]
         prologue = fetch_all_stationary if is_resident else None
-        pipeline = Pipeline(tiles * self.pieces, fetch, buffers, prologue, overlapped=self.is_compute_bound)
+        pipeline = Pipeline(tiles * self.pieces, fetch, buffers, prologue, overlapped=self.is_overlapped)
 
         def add_tile(tile: jax.Array, carry: Any) -> Any:
             def add_piece(piece: Any, acc: jax.Array | None) -> jax.Array:

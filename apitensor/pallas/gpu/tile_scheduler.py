@@ -11,7 +11,7 @@ That check is what keeps the kernels inside their arrays. `persistent` and `plai
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -33,6 +33,7 @@ from apitensor.pallas.gpu.spare_rows import blocks_to_fill, fill_spare
 
 # Tuned on an H200, on the benchmark's workloads.
 _MOST_PAIRS_IN_A_THREAD = 8
+_MOST_BLOCKS_BESIDE_OTHERS = 16
 _CLASSES = (2, 1, 0.5)  # The classes of length meet at these multiples of the mean.
 _MOST_SORTED = 2048  # pairs. With more, one long tile at the end costs less than the order of memory gains.
 
@@ -66,6 +67,10 @@ class PairTile(NamedTuple):
     following: "PairTile | None" = None  # the block's next tile
     steps_before: Any = None  # the pipeline steps of the block's earlier tiles
 
+    def or_end(self, is_past_end: jax.Array) -> "PairTile":
+        """This tile, or the mark of the list's end."""
+        return self._replace(span_length=jnp.where(is_past_end, -1, self.span_length))
+
 
 _LISTED = PairTile._fields.index("following")
 _COUNT, _IS_VALID, _WRITTEN = range(3)  # the totals, of which the last is one for each cut
@@ -78,9 +83,15 @@ class TileList(NamedTuple):
     totals: Any
     claimed: Any  # 128 zeros, in which groups of blocks can count the tiles that they take
 
+    def load_count(self, mask: jax.Array | None = None) -> jax.Array:
+        return self.totals.load(_COUNT, mask=mask)
+
+    def start_load(self, number: jax.Array) -> PairTile:
+        """No instruction needs these loads before `PairTile.or_end`, so other work can hide their latency."""
+        return PairTile(*(self.tiles.load(jnp.minimum(number, len(self.tiles) - 1), i) for i in range(_LISTED)))
+
     def load(self, number: jax.Array) -> PairTile:
-        tile = PairTile(*(self.tiles.load(jnp.minimum(number, len(self.tiles) - 1), i) for i in range(_LISTED)))
-        return tile._replace(span_length=jnp.where(number < self.totals.load(_COUNT), tile.span_length, -1))
+        return self.start_load(number).or_end(number >= self.load_count())
 
     def fill_spare(self, results: Sequence[Buffer], part: jax.Array, parts: int) -> None:
         """Do one part of setting the spare rows of each cut's result to 0, or all to NaN if the offsets are bad."""
@@ -161,25 +172,23 @@ class Schedule:
             index -= count
 
 
-def blocks_beside_others() -> int:
-    """The most blocks that the listing takes from a launch that it shares."""
-    return max(2, current_gpu().sms // 4)
+def list_tiles(
+    schedule: Schedule, offsets: Sequence[jax.Array], *others: Callable[[Job], Job], ready: Any = ()
+) -> tuple[TileList, list[Any]]:
+    """The list, and the results of the jobs that ``others`` fit beside the listing's own, in the same launch.
 
-
-def list_tiles(schedule: Schedule, offsets: Sequence[jax.Array], *others: Job) -> tuple[TileList, list[Any]]:
-    """The list, and the results of ``others``, which run in the same launch.
-
-    The next launch may start early, and must first `wait_for_last_launch`. It gets the list `InPlace`, since the
-    loads of an operand may be moved before that wait.
+    The next launch may start early. Before it calls `wait_for_last_launch` it may only read the arrays in ``ready``.
+    It gets the list `InPlace`, since the loads of an operand may be moved before that wait.
     """
     shape, pairs, classes = schedule.shape, schedule.pairs, len(schedule.class_limits) + 1
-    turns, most_blocks = ceil_div(max(pairs, 1), THREADS), blocks_beside_others() if others else current_gpu().sms
+    turns = ceil_div(max(pairs, 1), THREADS)
+    most_blocks = _MOST_BLOCKS_BESIDE_OTHERS if others else current_gpu().sms
     own_turns, at_once = ceil_div(turns, most_blocks), min(turns, _MOST_PAIRS_IN_A_THREAD)
     groups = ceil_div(turns, own_turns)
     # The blocks of a group have the same pairs, and write their tiles in turn.
     writers = min(most_blocks // groups, ceil_div(2 * schedule.most_tiles, groups * THREADS))
 
-    def kernel(block: jax.Array, offsets: Any, listed: TileList, scratch: Buffer, table: Buffer) -> None:
+    def kernel(block: jax.Array, offsets: Any, _ready: Any, listed: TileList, scratch: Buffer, table: Buffer) -> None:
         group, writer = div_rem(block, writers)
         first_pair = group * (own_turns * THREADS)
 
@@ -234,6 +243,6 @@ def list_tiles(schedule: Schedule, offsets: Sequence[jax.Array], *others: Job) -
     sides = (schedule.most_tiles, _LISTED), (_WRITTEN + len(schedule.cuts),), (THREADS,)
     results = [TileList(*(Shape(x, jnp.int32) for x in sides))]
     scratch = Shared((2 * classes + 3, WARPS), jnp.int32), Shared((3, THREADS), jnp.int32)
-    job = Job("schedule", kernel, [tuple(offsets)], results, groups * writers, scratch)
-    (listed,), *other_results = launch_together(job, *others)
+    job = Job("schedule", kernel, [tuple(offsets), ready], results, groups * writers, scratch)
+    (listed,), *other_results = launch_together(job, *(beside(job) for beside in others))
     return TileList(*map(InPlace, listed)), other_results

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from apitensor._arithmetic import Index
+from apitensor._arithmetic import Index, all_of
 from apitensor.pallas.gpu.ptx.assembly import THREADS
 from apitensor.pallas.gpu.ptx.buffer import Buffer, Shared
 from apitensor.pallas.gpu.ptx.registers import (
@@ -21,7 +21,6 @@ from apitensor.pallas.gpu.ptx.registers import (
     row_iota,
     strided_grid,
     strided_iota,
-    where,
 )
 from apitensor.pallas.gpu.ptx.tiles import static
 
@@ -66,10 +65,12 @@ class UnalignedTiles:
         rows, columns = matrix.rows - down, jnp.minimum(matrix.columns - right, self.columns)
 
         def copy(row: jax.Array, place: Any, mask: jax.Array | None = None) -> None:
-            column = place - (matrix.start_of(row) & (length - 1))
-            count = where(row < rows, jnp.clip(columns - column, 0, length), 0)
-            at = matrix.start_of(row) + column + distance
-            self.memory.copy(self._row_start(stage, row) + place, source, at, count=count, length=length, mask=mask)
+            # The shifts repeat. Written so, the compiler finds that a thread's rows share their column and count.
+            column = place - (matrix.start_of(row & (length - 1)) & (length - 1))
+            to, at = self._row_start(stage, row) + place, row * matrix.stride + (matrix.first + distance + column)
+            count, exists = jnp.minimum(columns - column, length), (row < rows) & (column < columns)
+            self.memory.copy(to, source, at, count=count, length=length, mask=all_of(exists, mask))
+            self.memory.store(to, value=0, length=length, mask=all_of(~exists, mask))
 
         row, vector = strided_grid(self.rows, self.columns // length)
         copy(row, vector * length)

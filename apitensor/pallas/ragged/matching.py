@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 
 from apitensor._arithmetic import Index, div_rem
-from apitensor._descriptions.pairs import PairShape
 from apitensor._formula.scalar_function import ScalarFunction
 from apitensor.pallas.gpu.chained_mainloop import ChainedMainloop
 from apitensor.pallas.gpu.mainloop import WIDEST_PIECE, Left, Mainloop
@@ -20,11 +19,6 @@ from apitensor.pallas.gpu.ptx.buffer import Buffer
 from apitensor.pallas.gpu.ptx.elementwise import convert, evaluate
 from apitensor.pallas.gpu.ptx.tiles import Rows
 from apitensor.pallas.gpu.tile_scheduler import PairTile
-
-
-def has_long_x(shape: PairShape, pairs: int) -> bool:
-    """Whether a typical x fills half a tile, as far as the capacity tells."""
-    return shape.x_capacity >= 32 * pairs
 
 
 def projection_rows(pair: PairTile, first: Index, channels: int) -> Rows:

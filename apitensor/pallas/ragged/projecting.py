@@ -33,7 +33,6 @@ from apitensor.pallas.gpu.plain.tiles import ACC_LAYOUT, WARPGROUP_ROWS, Tile, W
 from apitensor.pallas.gpu.ptx.buffer import Buffer, Shared
 from apitensor.pallas.gpu.ptx.ref_buffers import global_buffer, shared_buffer
 from apitensor.pallas.gpu.tile_scheduler import Cut, Extent, PairTile, Schedule, TileList, list_tiles
-from apitensor.pallas.ragged.matching import has_long_x
 
 _STRIP, _WIDEST = 64, 128  # columns
 _STEP = 64  # rows of y
@@ -63,7 +62,7 @@ class _Scratch(NamedTuple):
 def can_project(x: jax.Array, w: jax.Array, y: jax.Array, shape: PairShape, pairs: int) -> bool:
     """Whether `launch_projecting` can take these operands, and is the faster way."""
     suit_tma = all(len(a) >= WARPGROUP_ROWS and a.shape[1] in range(_STRIP, _WIDEST + 1, 8) for a in (x, y))
-    pays = has_long_x(shape, pairs) and _FEWEST_CHANNELS <= shape.channels <= _MOST_CHANNELS
+    pays = shape.has_long_x(pairs) and _FEWEST_CHANNELS <= shape.channels <= _MOST_CHANNELS
     return can_specialise() and suit_tma and w.dtype == x.dtype != jnp.float32 and pays
 
 
@@ -114,9 +113,7 @@ def launch_projecting(
             y_row = pair.y_start + pair.span_start + (step - 1) * _STEP
             lax.cond(step == 0, lambda: start(x, pair.x_start + pair.first), lambda: start(y, y_row))
 
-        def load_weights() -> None:
-            columns = pl.ds(jnp.minimum(channel, shape.channels - 1) * width, width)
-            plgpu.copy_gmem_to_smem(w.at[:, columns], scratch.weights.at[own], scratch.weights_are_full.at[own])
+        def prologue() -> None:
             listed.fill_spare([out], block * consumers + own, workers * groups * consumers)
             plgpu.barrier_wait(scratch.weights_are_full.at[own])
 
@@ -152,6 +149,11 @@ def launch_projecting(
             own_staging = None if staging is None else shared_buffer(scratch.staging.at[own])
             work(Channel(pair, channel, rows, run), [*map(global_buffer, operands)], out, own_staging)
 
+        @pl.when(own < consumers)
+        def _() -> None:
+            columns = pl.ds(jnp.minimum(channel, shape.channels - 1) * width, width)
+            plgpu.copy_gmem_to_smem(w.at[:, columns], scratch.weights.at[own], scratch.weights_are_full.at[own])
+
         wait_for_last_launch()
         run_specialised(
             worker,
@@ -161,10 +163,11 @@ def launch_projecting(
             blocks=workers,
             steps_of=lambda pair: 1 + ceil_div(pair.span_length, _STEP),
             fetch=fetch,
-            prologue=load_weights,
+            prologue=prologue,
             work=match,
         )
 
     arrays = x, lax.collapse(jnp.pad(w, [(0, width - len(w)), (0, 0), (0, width - hy)]), 1), y
-    results, options = [list_tiles(schedule, offsets)[0], result], {"warpgroups": consumers + 1, **COMPILER_PARAMS}
+    results = [list_tiles(schedule, offsets, ready=arrays[1])[0], result]
+    options = {"warpgroups": consumers + 1, **COMPILER_PARAMS}
     return launch(name, kernel, [arrays, operands], results, blocks=workers * groups, scratch=[scratch], **options)[1]

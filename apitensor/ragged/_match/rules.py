@@ -33,7 +33,7 @@ def _gradients_kernel(*operands: Any, result: Shape | None = None, **params: Any
 
 
 _form = TrilinearForm()
-_form.define("match_projected", "py->g", xla=xla.matrices, kernel=_match_projected_kernel)
+_match_projected = _form.define("match_projected", "py->g", xla=xla.matrices, kernel=_match_projected_kernel)
 _form.define(
     "match_projection_gradient",
     "gy->p",
@@ -120,7 +120,10 @@ def _match_jvp(
     projected = functools.partial(project_real_rows, x_offsets=offsets[0], precision=params["precision"])
     projection, projection_tangent = projected(x, w), bilinear_tangent(projected, (x, w), (dx, dw))
     params["result"] = result if activation is None else _unrounded(result)
-    scores = match(*operands[:5], activation=None, **params)
+    if params["shape"].has_long_x(len(offsets[0]) - 1):  # To project again in the kernel costs less than to read it.
+        scores = match(x, w, y, *offsets, activation=None, **params)
+    else:
+        scores = _match_projected(projection, y, *offsets, **params)
     tangent = _matrices_tangent((projection, y, *offsets), (projection_tangent, dy), **params)
     if activation is None:
         return scores, tangent

@@ -25,8 +25,7 @@ BYTE_PAIRS = jnp.dtype(jnp.int16)  # stands for int8 operands, packed in twos al
 _TYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "tf32", "int16": "s8"}
 _STEP_BYTES = 32  # of the summed axis in one instruction
 _GROUP_BYTES = 8 * SWIZZLE_BYTES
-# wgmma's matrix descriptor holds the address, the byte offsets to the next 8 rows along either axis, and the swizzle.
-_DESCRIPTOR_LOW, _DESCRIPTOR_HIGH = _GROUP_BYTES >> 4 << 16, _GROUP_BYTES >> 4 | 1 << 30
+_DESCRIPTOR_HIGH = _GROUP_BYTES >> 4 | 1 << 30  # the bytes to the next 8 rows, and the swizzle
 _WAIT = "wgmma.wait_group.sync.aligned 0;"
 
 
@@ -71,7 +70,9 @@ def _moves(sums: Sequence[str], acc: Sequence[str]) -> Iterator[str]:
 
 
 def _descriptor(tile: Tile) -> jax.Array:
-    return (tile.tiles.memory.address(tile.position(0, 0)) >> 4 & 0x3FFF) + _DESCRIPTOR_LOW
+    """The low word of wgmma's matrix descriptor: the address, and the bytes to the next strip."""
+    address = tile.tiles.memory.address(tile.position(0, 0))
+    return (address >> 4 & 0x3FFF) + (tile.tiles.rows * SWIZZLE_BYTES >> 4 << 16)
 
 
 def _describe(name: str, start: Sequence[str], offset: int) -> str:
@@ -81,8 +82,7 @@ def _describe(name: str, start: Sequence[str], offset: int) -> str:
 def wgmma(left: Any, right: Tile, acc: jax.Array | None, overlap: Callable[[], None] | None) -> jax.Array:
     """``acc + left @ right``. It calls ``overlap`` between the start of the matmul and the wait for it."""
     (rows, depth), columns, kind = left.shape, right.shape[1], _TYPES[right.dtype.name]
-    step, width = _STEP_BYTES // right.dtype.itemsize, columns if right.is_transposed else right.tiles.strip
-    in_smem = isinstance(left, Tile)
+    step, in_smem = _STEP_BYTES // right.dtype.itemsize, isinstance(left, Tile)
     if kind == "tf32" and not in_smem:
         # TF32 ignores these bits, so this only copies. ptxas serialises a wgmma that reads an earlier one's registers.
         shape = Shape(left.shape, left.dtype)
@@ -92,18 +92,16 @@ def wgmma(left: Any, right: Tile, acc: jax.Array | None, overlap: Callable[[], N
     transposes = [left.is_transposed] if in_smem else []
     flags = "".join(f", {flag:d}" for flag in [*transposes, not right.is_transposed])
     options = {"s8": "", "tf32": ", 1, 1"}.get(kind, f", 1, 1{flags}")
-    instruction = f"wgmma.mma_async.sync.aligned.m64n{width}k{step << (kind == 's8')}.{_acc_type(kind)}.{kind}.{kind}"
+    instruction = f"wgmma.mma_async.sync.aligned.m64n{columns}k{step << (kind == 's8')}.{_acc_type(kind)}.{kind}.{kind}"
 
     def text(sums: list[str], lefts: list[str], rights: list[str], acc: Sequence[str] = ()) -> str:
         lines = [".reg .b32 low; .reg .b64 a, b;", *_moves(sums, acc), "wgmma.fence.sync.aligned;"]
-        for top, first, k in itertools.product(
-            range(0, rows, FRAGMENT_ROWS), range(0, columns, width), range(0, depth, step)
-        ):
-            lines.append(_describe("b", rights, _offset(right, k, first)))
+        for top, k in itertools.product(range(0, rows, FRAGMENT_ROWS), range(0, depth, step)):
+            lines.append(_describe("b", rights, _offset(right, k, 0)))
             if in_smem:
                 lines.append(_describe("a", lefts, _offset(left, top, k)))
             factors = "a" if in_smem else braced(_a_operand(lefts, left, top, k))
-            into = braced(_registers_of(sums, (rows, columns), top, first, width))
+            into = braced(_registers_of(sums, (rows, columns), top, 0, columns))
             lines.append(f"{instruction} {into}, {factors}, b, {bool(k or acc):d}{options};")
         return " ".join([*lines, "wgmma.commit_group.sync.aligned;", *[_WAIT] * (overlap is None)])
 

@@ -33,12 +33,12 @@ from apitensor.pallas.gpu.ptx.registers import full
 from apitensor.pallas.gpu.ptx.tiles import Tiles
 from apitensor.pallas.gpu.tile_scheduler import Cut, Extent, PairTile, Schedule
 from apitensor.pallas.gpu.unaligned_tiles import Submatrix, UnalignedTiles
-from apitensor.pallas.ragged.matching import has_long_x, projection_rows
+from apitensor.pallas.ragged.matching import projection_rows
 
 # Tuned on an H200, on the benchmark's workloads. For long sequences, tall tiles read y and the projection fewer times,
-# and nearly every tile has a block of its own. The keys are the bytes of an element.
-_LONG = {size: Tiling(128, 128 // size, stages=3, blocks_per_sm=2, waves=64) for size in (2, 4)}
-_SHORT = Tiling(64, 32, stages=4, blocks_per_sm=3)
+# and every tile has a block of its own. The keys are the bytes of an element.
+_LONG = {size: Tiling(128, 128 // size, stages=3, blocks_per_sm=2, waves=None) for size in (2, 4)}
+_SHORT = Tiling(64, 32, stages=4, blocks_per_sm=3, waves=4)
 
 
 class _Side(NamedTuple):
@@ -92,7 +92,7 @@ def gradients(
     sides = [_Side(over, shape.channels) for over, other in wanted.items() if other is not None]
     others, pairs = [wanted[side.over] for side in sides], len(offsets[0]) - 1
     hy, dtype = others[0].shape[1], others[0].dtype
-    tiling = _LONG[dtype.itemsize] if has_long_x(shape, pairs) else _SHORT
+    tiling = _LONG[dtype.itemsize] if shape.has_long_x(pairs) else _SHORT
     height, depth, width = tiling.rows, tiling.columns, piece_width(hy, dtype)
     schedule = Schedule(shape, pairs, [Cut(side.over, height, depth, side.over) for side in sides])
     results = [

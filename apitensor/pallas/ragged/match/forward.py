@@ -35,11 +35,11 @@ from apitensor.pallas.gpu.ptx.mma import paired_column
 from apitensor.pallas.gpu.ptx.registers import where
 from apitensor.pallas.gpu.ptx.tiles import MMA_K, Tile, Tiles
 from apitensor.pallas.gpu.tile_scheduler import Cut, PairTile, Schedule
-from apitensor.pallas.ragged.matching import activator, as_operands, has_long_x, mainloop_options, projected_rows
+from apitensor.pallas.ragged.matching import activator, as_operands, mainloop_options, projected_rows
 from apitensor.pallas.ragged.projecting import Channel, launch_projecting
 
 # Tuned on an H200, on the benchmark's workloads. The keys are the bytes of an element.
-_PROJECTED = {2: Tiling(64, 64, stages=3, blocks_per_sm=3), 4: Tiling(64, 64, stages=3, waves=4)}
+_PROJECTED = {2: Tiling(64, 64, stages=3, blocks_per_sm=3, waves=3), 4: Tiling(64, 64, stages=3, waves=4)}
 _PROJECTING = {2: Tiling(64, 64, stages=4, waves=2), 4: Tiling(64, 64)}
 _SPAN = 512
 
@@ -48,7 +48,7 @@ def projects_well(x: jax.Array, w: jax.Array, shape: PairShape, pairs: int, prec
     """Whether `match_one_channel` can take these operands, and is the faster way."""
     if w.dtype == jnp.float32 and not (uses_wgmma(w.dtype, precision) and np.gcd(*w.shape[::2]) % MMA_K == 0):
         return False
-    return w.dtype == x.dtype and w.size > 0 and max(w.shape[::2]) <= WIDEST_PIECE and has_long_x(shape, pairs)
+    return w.dtype == x.dtype and w.size > 0 and max(w.shape[::2]) <= WIDEST_PIECE and shape.has_long_x(pairs)
 
 
 def _storing(

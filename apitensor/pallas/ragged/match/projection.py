@@ -12,6 +12,7 @@
 Unlike cuBLAS, these need no workspace, no pass that clears the spare rows of x, and none that pads an odd count.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -28,11 +29,10 @@ from apitensor.pallas.gpu.ptx.buffer import Buffer
 from apitensor.pallas.gpu.ptx.launch import Job, first_that_fits, launch, resident_blocks
 from apitensor.pallas.gpu.ptx.registers import FRAGMENT_ROWS, column_iota, full, row_iota
 from apitensor.pallas.gpu.ptx.tiles import MMA_K, SWIZZLE_BYTES, Tiles
-from apitensor.pallas.gpu.tile_scheduler import blocks_beside_others
 
-# Tuned on an H100, on the benchmark's workloads.
-_PROJECTING_STAGES, _PROJECTING_BLOCKS_PER_SM = 2, 3
-_SUMMING_STAGES, _SUMMING_BLOCKS_PER_SM = (4, 3, 2), 1
+# Tuned on an H200, on the benchmark's workloads.
+_STAGES = (4, 3, 2)
+_PROJECTING_BLOCKS_PER_SM, _SUMMING_BLOCKS_PER_SM = 3, 1
 _K_TILE_BYTES = 128
 
 
@@ -40,31 +40,33 @@ def project(x: jax.Array, w: jax.Array, *, precision: Any) -> jax.Array:
     """``x @ w`` for two matrices, in the dtype of x."""
     if not (x.size and w.size):
         return jnp.zeros((len(x), w.shape[1]), x.dtype)
-    job = _projection_job(x, w, precision, other_blocks=0)
+    job = _projection_job(x, w, precision)
     return launch(job.name, job.kernel, job.operands, job.results, blocks=job.blocks, scratch=job.scratch)[0]
 
 
 def pending_projection(x: jax.Array, w: jax.Array, precision: Any) -> Pending:
     """With a row for each row of x and each channel of ``w``."""
-    job = _projection_job(x, lax.collapse(w, 1), precision, blocks_beside_others())
-    return Pending(job, (len(x) * w.shape[1], w.shape[2]), x.dtype)
+    job_beside = functools.partial(_projection_job, x, lax.collapse(w, 1), precision)
+    return Pending(job_beside, (len(x) * w.shape[1], w.shape[2]), x.dtype)
 
 
-def _projection_job(x: jax.Array, w: jax.Array, precision: Any, other_blocks: int) -> Job:
+def _projection_job(x: jax.Array, w: jax.Array, precision: Any, *others: Job) -> Job:
     result = jax.ShapeDtypeStruct((len(x), w.shape[1]), x.dtype)
     x, w = (array.astype(jnp.promote_types(x.dtype, w.dtype)) for array in (x, w))
     width, deepest = piece_width(w.shape[1], w.dtype), round_up(piece_depth(len(w), w.dtype), MMA_K)
     across, tiles = ceil_div(w.shape[1], width), ceil_div(len(x), FRAGMENT_ROWS)
 
-    def scratch(depth: int, is_resident: bool) -> tuple[Mainloop, Epilogue]:
+    def scratch(is_resident: bool, stages: int) -> tuple[Mainloop, Epilogue]:
+        depth = deepest if is_resident else SWIZZLE_BYTES // w.dtype.itemsize
         pieces = ceil_div(len(w), depth)
-        stationary = Tiles.of(w, stages=pieces if is_resident else _PROJECTING_STAGES, rows=depth, width=width)
-        streamed = Tiles.of(x, stages=_PROJECTING_STAGES, rows=FRAGMENT_ROWS, width=depth, may_overrun=True)
-        return Mainloop(stationary, streamed, pieces, is_resident, is_compute_bound=False), Epilogue.of(result)
+        stationary = Tiles.of(w, stages=pieces if is_resident else stages, rows=depth, width=width)
+        streamed = Tiles.of(x, stages=stages, rows=FRAGMENT_ROWS, width=depth, may_overrun=True)
+        return Mainloop(stationary, streamed, pieces, is_resident, is_overlapped=True), Epilogue.of(result)
 
-    memory = first_that_fits([scratch(deepest, True), scratch(SWIZZLE_BYTES // w.dtype.itemsize, False)])
+    memory = first_that_fits(scratch(is_resident, stages) for is_resident in (True, False) for stages in _STAGES)
     depth = memory[0].stationary.rows
-    splits = max(1, min(tiles, (resident_blocks(memory, _PROJECTING_BLOCKS_PER_SM) - other_blocks) // across))
+    resident = resident_blocks([memory, [job.scratch for job in others]], _PROJECTING_BLOCKS_PER_SM)
+    splits = max(1, min(tiles, (resident - sum(job.blocks for job in others)) // across))
 
     def kernel(block: jax.Array, x: Buffer, w: Buffer, out: Buffer, mainloop: Mainloop, epilogue: Epilogue) -> None:
         split, columns = div_rem(block, across)
@@ -94,7 +96,7 @@ def w_gradient(x: jax.Array, gradient: jax.Array, offsets: jax.Array, *, precisi
     height, width = min(WIDEST_PIECE, round_up(x.shape[1], FRAGMENT_ROWS)), piece_width(gradient.shape[1], x.dtype)
     down, across = ceil_div(x.shape[1], height), ceil_div(gradient.shape[1], width)
     depth = _K_TILE_BYTES // x.dtype.itemsize
-    options = ([Tiles.of(x, stages=n, rows=depth, width=side) for side in (height, width)] for n in _SUMMING_STAGES)
+    options = ([Tiles.of(x, stages=n, rows=depth, width=side) for side in (height, width)] for n in _STAGES)
     scratch = first_that_fits(options, _SUMMING_BLOCKS_PER_SM)
     resident = resident_blocks(scratch, _SUMMING_BLOCKS_PER_SM)
     splits = max(1, min(resident // (down * across), ceil_div(len(x), 4 * depth)))

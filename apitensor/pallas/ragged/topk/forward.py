@@ -30,7 +30,7 @@ from apitensor.pallas.ragged.projecting import Channel, launch_projecting
 from apitensor.pallas.ragged.topk.selection import Selection
 
 # Tuned on an H200, on the benchmark's workloads.
-_FROM_PRODUCTS = Tiling(64, 64, stages=3)
+_FROM_PRODUCTS = Tiling(64, 64, stages=3, waves=3)
 _FROM_MEMORY = Tiling(64, 32, stages=3)
 MOST_RANKS_BESIDE_W = 8  # `project_and_pool` has no registers for more
 
