@@ -27,6 +27,7 @@ def pytest_configure(config):
 def pytest_addoption(parser):
     parser.addoption("--gpu", metavar="CAPABILITY", help="compile for a GPU that is not here, such as 8.0")
     parser.addoption("--family", action="append", help="of the cases and programs in tests/gpu, run only this family's")
+    parser.addoption("--first-of-family", action="store_true", help="of those cases, run only each family's first")
     parser.addoption("--list-unimportable", metavar="FILE", help="write the tests that lack a library to FILE")
     parser.addoption("--cases", type=int, metavar="N", help="run only the first N cases of each test")
     parser.addoption(
@@ -42,6 +43,14 @@ def pytest_generate_tests(metafunc):
     families = metafunc.config.getoption("portable")
     if families and any(map(metafunc.definition.path.is_relative_to, paths_of(families))):
         metafunc.parametrize("form", ["own", "portable"], indirect=True)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _frozen_heap():
+    """JAX's caches come to hold millions of objects, and each full collection would take seconds to go through them."""
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

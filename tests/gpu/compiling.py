@@ -8,7 +8,7 @@ from jax.experimental import topologies
 
 LAUNCH = 'custom_call_target="mosaic_gpu_v2"'  # in a compiled program's text
 # The shared memory that a block may ask for, in KB.
-_SHARED_KB = {(8, 0): 163, (9, 0): 227, (12, 0): 99}
+_SHARED_KB = {(8, 0): 163, (8, 6): 99, (9, 0): 227, (12, 0): 99}
 
 
 def _description(capability):

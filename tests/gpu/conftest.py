@@ -1,6 +1,7 @@
 import jax
 import pytest
 
+from tests.gpu.cases import CASES
 from tests.gpu.compiling import compile_for
 from tests.gpu.families import FAMILIES
 from tests.support import ON_GPU
@@ -19,6 +20,9 @@ def compiled(request, case):
         pytest.skip("needs a GPU, or --gpu")
     if case.family not in (request.config.getoption("family") or FAMILIES):
         pytest.skip("of another family")
+    first = next(other for other in CASES if other.family == case.family)
+    if request.config.getoption("first_of_family") and case in CASES and case is not first:
+        pytest.skip("not the first of its family")
 
     def run(implementation, **options):
         program = jax.jit(case.function, **options)

@@ -4,6 +4,7 @@
 """
 
 import collections
+import gc
 import hashlib
 import re
 import sys
@@ -14,6 +15,10 @@ from jax.interpreters import mlir
 
 from tests.gpu.cases import CASES
 from tests.support import FORMS
+
+# Lowering would spend much of its time on tracebacks and on collecting garbage.
+jax.config.update("jax_traceback_in_locations_limit", 0)
+gc.set_threshold(50_000)
 
 
 def digest(*texts):
