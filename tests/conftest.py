@@ -65,8 +65,9 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         form = item.callspec.params.get("form") if hasattr(item, "callspec") else None
         needs_gpu = bool(item.get_closest_marker("gpu"))
-        seen[item.function, form, needs_gpu] += 1
-        has_turn = seen[item.function, form, needs_gpu] <= most or item.get_closest_marker("every_case")
+        group = item.function, form, needs_gpu, ON_GPU and bool(item.get_closest_marker("not_interpreted"))
+        seen[group] += 1
+        has_turn = seen[group] <= most or item.get_closest_marker("every_case")
         if has_turn and (form != "portable" or item.get_closest_marker("kernels")):
             kept.append(item)
     items[:] = kept
@@ -88,6 +89,8 @@ def pytest_runtest_setup(item):
 @pytest.fixture(params=["xla", pytest.param(KERNEL_PATH, marks=pytest.mark.kernels)])
 def path(request):
     """Runs a test through XLA and through the kernels: on the GPU if there is one, else in the interpreter."""
+    if request.param == "interpret" and request.node.get_closest_marker("not_interpreted"):
+        pytest.skip("runs its kernels only on a GPU")
     with xp.implementation(request.param):
         yield request.param
 

@@ -21,6 +21,8 @@ KERNEL_PATH = "pallas" if ON_GPU else "interpret"
 FORMS = {"hopper": (9, 0), "portable": (8, 0)}  # of the kernels, with a capability that gets each
 
 gpu = functools.partial(pytest.param, marks=pytest.mark.gpu)  # a case of a test that runs only on a GPU
+# For a case whose kernels another case runs already: the interpreter takes many seconds to compile them.
+not_interpreted = functools.partial(pytest.param, marks=pytest.mark.not_interpreted)
 
 
 def portable_form():

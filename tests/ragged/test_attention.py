@@ -33,9 +33,11 @@ def assert_as_accurate_as_jax(problem):
 
     Where a query sees one key, that softmax has a gradient of exactly 0, and ours a rounding error of float32.
     """
-    for actual, expected, peer in zip(problem.run(), in_float64(problem), dense_attention(problem), strict=True):
+    results = problem.run()
+    for actual, expected, peer in zip(results, in_float64(problem), dense_attention(problem), strict=True):
         assert actual.dtype == problem.dtype
         assert distance(actual, expected) <= 2 * distance(peer, expected) + 2**-21 * np.linalg.norm(expected)
+    return results
 
 
 @pytest.mark.every_case
@@ -88,8 +90,7 @@ def test_large_logits_give_each_query_its_best_key(path, scale):
 def test_a_query_with_no_allowed_key_gives_0_and_passes_no_gradient(path):
     problem = Problem.draw([4, 9], [140, 70], (1, 1), 16, "bfloat16")
     problem.options["key_mask"] = (np.arange(len(problem.k)) >= 130) & (np.arange(len(problem.k)) < 140)
-    assert_as_accurate_as_jax(problem)
-    result, dq, dk, dv = problem.run()
+    result, dq, dk, dv = assert_as_accurate_as_jax(problem)
     assert not any(np.any(x) for x in (result[4:], dq[4:], dk[:130], dk[140:], dv[:130], dv[140:]))
 
 
@@ -112,7 +113,8 @@ def test_a_masked_key_may_hold_anything(path):
     problem = Problem.draw([9], [30], (1, 1), 16, "bfloat16", masks_keys=True)
     run, is_allowed = problem.compiled(), problem.options["key_mask"][:, None, None]
     k, v = (jnp.where(is_allowed, x, jnp.nan) for x in (problem.k, problem.v))
-    for actual, expected in zip(run(problem.q, k, v, problem.cotangent), problem.run(), strict=True):
+    clean = run(problem.q, problem.k, problem.v, problem.cotangent)
+    for actual, expected in zip(run(problem.q, k, v, problem.cotangent), clean, strict=True):
         np.testing.assert_allclose(np.float32(actual), np.float32(expected), atol=2e-2, equal_nan=False)
 
 

@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy.special import i0e, i1e
 
 import apitensor as xp
 from apitensor import ragged
 from tests.ragged.reference import TOLERANCE, flat, gradients, match, matrices, random_batch
-from tests.support import assert_close, gpu, rounded
+from tests.support import assert_close, gpu, not_interpreted, rounded
 
 
 @functools.partial(jax.jit, static_argnames=("activation", "precision"))
@@ -46,20 +47,31 @@ def test_the_reference_case_is_exact(path):
 
 
 # A capacity of 400 makes x long on average, so that the kernel projects; with 150 it reads a projection.
-@pytest.mark.parametrize("x_capacity", [150, 400])
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", gpu("float16")])
+@pytest.mark.parametrize(
+    ("dtype", "x_capacity"),
+    [
+        *[("float32", 150), ("bfloat16", 150), ("bfloat16", 400)],
+        *[not_interpreted("float16", 150), not_interpreted("float16", 400), not_interpreted("float32", 400)],
+    ],
+)
 def test_random_lengths_agree_with_numpy_and_share_one_program(path, dtype, x_capacity):
-    for seed in range(6):
+    for seed in range(8):
         rng = np.random.default_rng(seed)
-        x_lengths = rng.permutation([0, 1, rng.choice([63, 64, 65]), *rng.integers(0, 20, 4)])
-        y_lengths = rng.permutation([0, 1, 63, 64, 65, 8 * rng.integers(10), rng.integers(140)])
+        # The last two batches have no rows on one side.
+        x_lengths = rng.permutation([0, 1, rng.choice([63, 64, 65]), *rng.integers(0, 20, 4)]) * (seed != 6)
+        y_lengths = rng.permutation([0, 1, 63, 64, 65, 8 * rng.integers(10), rng.integers(140)]) * (seed != 7)
         batch = random_batch(seed, x_lengths, y_lengths, channels=3, dtype=dtype, capacities=(x_capacity, 410))
         check_against_numpy(batch, dtype, size=40_000)
 
 
 @pytest.mark.parametrize(
     ("hx", "channels", "hy", "dtype"),
-    [(100, 3, 100, "bfloat16"), (300, 2, 100, "float16"), (100, 1, 300, "float32"), gpu(128, 4, 128, "bfloat16")],
+    [
+        (100, 3, 100, "bfloat16"),
+        (300, 2, 100, "float16"),
+        (100, 1, 300, "float32"),
+        not_interpreted(128, 4, 128, "bfloat16"),
+    ],
 )
 def test_any_widths_and_channels(path, hx, channels, hy, dtype):
     check_against_numpy(random_batch(0, [70, 5, 40], [16, 72, 33], hx=hx, channels=channels, hy=hy, dtype=dtype), dtype)
@@ -67,8 +79,14 @@ def test_any_widths_and_channels(path, hx, channels, hy, dtype):
 
 @pytest.mark.parametrize(
     ("x_lengths", "y_lengths"),
-    [([1000, 3, 1], [2, 1000, 1]), ([1] * 1100, [2, 0] * 550), ([], []), ([0, 0], [3, 4]), gpu([3, 4], [0, 0])],
-    ids=["long", "many", "no pairs", "empty x", "empty y"],
+    [
+        ([1000, 3, 1], [2, 1000, 1]),
+        ([1] * 1100, [2, 0] * 550),
+        ([], []),
+        not_interpreted([3, 4], [0, 0]),
+        not_interpreted([0, 0], [3, 4]),
+    ],
+    ids=["long", "many", "no pairs", "empty y", "empty x"],
 )
 def test_extreme_batches(path, x_lengths, y_lengths):
     check_against_numpy(random_batch(0, x_lengths, y_lengths))
@@ -124,27 +142,31 @@ def test_a_nan_stays_in_its_own_row_or_column(path):
 ACTIVATIONS = {
     "relu": (jax.nn.relu, lambda s: np.maximum(s, 0), lambda s: s > 0),
     "exp, which is not 0 at 0": (xp.exp, np.exp, np.exp),
-    "one that the kernel cannot lower": (jax.scipy.special.i0e, None, None),
+    "one that the kernel cannot lower": (jax.scipy.special.i0e, i0e, lambda s: i1e(s) - np.sign(s) * i0e(s)),
 }
 
 
-@pytest.mark.parametrize(
-    ("name", "x_lengths"), [*((name, [9, 3]) for name in ACTIVATIONS), *zip(ACTIVATIONS, [[50, 40]], strict=False)]
-)
+ACTIVATED = [*((name, [9, 3]) for name in ACTIVATIONS), ("relu", [50, 40])]
+
+
+@pytest.mark.parametrize(("name", "x_lengths"), ACTIVATED)
+def test_an_activation_reaches_no_spare_entry(path, name, x_lengths):
+    (activation, function, _), batch = ACTIVATIONS[name], random_batch(0, x_lengths, [8, 5])
+    values = match(*batch.on_device("float32"), size=batch.size + 4, activation=activation).values
+    assert_close(values, flat(map(function, matrices(batch)), batch.size + 4), 1e-5)
+
+
+# Under a derivative XLA applies the activation, so the kernels are the same for all.
+@pytest.mark.parametrize(("name", "x_lengths"), [ACTIVATED[0], *(not_interpreted(*case) for case in ACTIVATED[1:])])
 def test_an_activation_reaches_value_and_gradient_but_no_spare_entry(path, name, x_lengths):
     activation, function, slope = ACTIVATIONS[name]
-    if function is None:
-        special = pytest.importorskip("scipy.special")
-        function, slope = special.i0e, lambda s: special.i1e(s) - np.sign(s) * special.i0e(s)
     batch = random_batch(0, x_lengths, [8, 5])
     scores, size = flat(matrices(batch), batch.size), batch.size + 4
     cotangent = np.random.default_rng(1).standard_normal(size)
-    operands = batch.on_device("float32")
-    results = values_and_gradients(*operands, jnp.asarray(cotangent, "float32"), activation)
+    results = values_and_gradients(*batch.on_device("float32"), jnp.asarray(cotangent, "float32"), activation)
     expected = (flat([function(scores)], size), *gradients(batch, cotangent[:-4] * slope(scores)))
     for result, wanted in zip(results, expected, strict=True):
         assert_close(result, wanted, 1e-5)
-    assert_close(match(*operands, size=size, activation=activation).values, expected[0], 1e-5)
 
 
 def test_an_activation_keeps_nan(path):
@@ -174,7 +196,10 @@ def test_what_an_activation_captures_is_differentiated(path):
 
 @pytest.mark.parametrize(
     ("dtypes", "result"),
-    [(("bfloat16", "float32", "bfloat16"), "bfloat16"), (("bfloat16", "bfloat16", "float32"), "float32")],
+    [
+        (("bfloat16", "float32", "bfloat16"), "bfloat16"),
+        not_interpreted(("bfloat16", "bfloat16", "float32"), "float32"),
+    ],
 )
 def test_x_and_y_promote_and_w_never_widens(path, dtypes, result):
     batch = random_batch(0, [40, 30], [4, 1], dtype="bfloat16")

@@ -8,6 +8,7 @@ from jax.experimental import checkify
 
 from apitensor import ragged
 from tests.ragged.reference import match
+from tests.support import not_interpreted
 
 X, W, Y = jnp.ones((5, 2)), jnp.ones((2, 3, 4)), jnp.ones((6, 4))
 GOOD = {"x": X, "w": W, "y": Y, "x_offsets": [0, 2, 5], "y_offsets": [0, 3, 4]}
@@ -83,7 +84,7 @@ BAD_OFFSETS = [
 ]
 
 
-@pytest.mark.parametrize("capacity", [5, 200])
+@pytest.mark.parametrize("capacity", [5, not_interpreted(200)])
 def test_bad_traced_offsets_make_everything_nan(path, capacity):
     x = jnp.ones((capacity, 2))
     assert all(np.isfinite(r).all() for r in everything(x, W, Y, jnp.array([0, 2, 5]), jnp.array([0, 3, 4])))

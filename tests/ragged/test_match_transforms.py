@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.ragged.reference import Batch, flat, gradients, match, matrices, random_batch
-from tests.support import assert_close
+from tests.support import assert_close, not_interpreted
 
 SIZE = 100
 BATCHES = [
@@ -50,6 +50,7 @@ def test_nested_vmaps_of_a_gradient_map_different_operands(path):
     assert_close(result, [expected, -2 * expected], 1e-5)
 
 
+@pytest.mark.not_interpreted
 def test_the_gradient_of_a_shared_y_sums_over_a_vmap(path):
     x, _, y, *offsets = BATCH.on_device("float32")
     result = jax.grad(lambda y: jax.vmap(lambda w: values(x, w, y, *offsets))(stacked(1)).sum())(y)
@@ -61,6 +62,7 @@ def test_vmap_over_no_members(path):
     assert jax.vmap(lambda w: values(x, w, y, *offsets))(w[None][:0]).shape == (0, SIZE)
 
 
+@pytest.mark.not_interpreted
 def test_jvp_is_the_sum_over_the_operands(path):
     direction = random_batch(9, [3, 4], [5, 2], capacities=(9, 10))
     *primals, x_offsets, y_offsets = BATCH.on_device("float32")
@@ -69,7 +71,7 @@ def test_jvp_is_the_sum_over_the_operands(path):
     assert_close(tangent, sum(terms), 1e-5)
 
 
-@pytest.mark.parametrize("outer", ["forward", "reverse"])
+@pytest.mark.parametrize("outer", ["forward", not_interpreted("reverse")])
 def test_second_derivatives_agree_with_differences_of_the_numpy_gradient(path, outer):
     *primals, x_offsets, y_offsets = BATCH.on_device("float32")
     direction = [np.nan_to_num(a) for a in random_batch(9, [3, 4], [5, 2], capacities=(9, 10))[:3]]

@@ -9,7 +9,7 @@ import apitensor as xp
 from apitensor import ragged
 from apitensor.ragged import Ragged
 from tests.ragged.reference import TOLERANCE, Batch, flat, gradients, match, matrices, pooled, random_batch
-from tests.support import assert_close, rounded
+from tests.support import assert_close, not_interpreted, rounded
 
 
 def in_two_steps(x, w, y, x_offsets, y_offsets, ks, size, **options):
@@ -47,6 +47,12 @@ def pool_row(pool, row, ks):
     return pool(jnp.ones((1, 1)), jnp.ones((1, 1, 1)), row[:, None], [0, 1], [0, len(row)], ks, len(row))[0]
 
 
+def top_three(pool, row):
+    """For k = 1, 2 and 3. Spare rows give all calls the same shapes, and so one program."""
+    y = jnp.full((150, 1), 1000.0).at[: len(row), 0].set(row)
+    return pool(jnp.ones((1, 1)), jnp.ones((1, 1, 1)), y, [0, 1], [0, len(row)], (1, 2, 3), len(y))[0]
+
+
 LENGTHS = [3, 0, 140, 2, 5, 1], [200, 4, 3, 0, 64, 65]
 
 
@@ -67,7 +73,7 @@ def test_a_larger_k_goes_through_xla(pool):
     check_against_numpy(pool, random_batch(0, *LENGTHS), (2, 70))
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("dtype", ["bfloat16", not_interpreted("float16")])
 def test_16_bit_gradients_where_rounding_cannot_change_the_winners(path, dtype):
     rng = np.random.default_rng(0)
     # Small integers make the projection exact, so the products are the ones that NumPy ranks.
@@ -87,7 +93,7 @@ def test_what_an_activation_captures_is_differentiated(path):
     assert_close(slope(2.0), pooled(batch, (2,), [np.log(block**2) for block in matrices(batch)])[0].sum(), 1e-5)
 
 
-@both_ways
+@pytest.mark.parametrize("pool", [not_interpreted(in_two_steps), fused])
 def test_vmap_of_a_second_derivative(path, pool):
     batches = [
         random_batch(seed, *n, capacities=(9, 10)) for seed, n in enumerate([([3, 4], [5, 1]), ([0, 8], [1, 6])])
@@ -110,7 +116,7 @@ def test_vmap_of_a_second_derivative(path, pool):
 
 @both_ways
 def test_the_divisor_is_k_even_for_a_shorter_row(path, pool):
-    assert pool_row(pool, jnp.array([-2.0, -4.0]), (3,)).tolist() == [-2]
+    assert top_three(pool, jnp.array([-2.0, -4.0])).tolist() == [-2, -3, -2]
     assert pool_row(pool, jnp.zeros(0), (3,)).tolist() == [0]
 
 
@@ -123,12 +129,12 @@ def test_a_tie_gives_its_gradient_to_the_first(path, pool):
 @pytest.mark.parametrize("special", [np.nan, -np.nan, np.inf])
 @both_ways
 def test_nan_and_infinity_are_never_passed_over(path, pool, special):
-    np.testing.assert_array_equal(pool_row(pool, jnp.ones(150).at[99].set(special), (1, 2)), [special, special])
+    np.testing.assert_array_equal(top_three(pool, jnp.ones(150).at[99].set(special)), [special] * 3)
 
 
 @both_ways
 def test_minus_infinity_is_an_entry_like_any_other(path, pool):
-    assert pool_row(pool, jnp.array([-jnp.inf, 4.0]), (1, 2)).tolist() == [4, -np.inf]
+    assert top_three(pool, jnp.array([-jnp.inf, 4.0])).tolist() == [4, -np.inf, -np.inf]
 
 
 def test_the_result_has_the_offsets_dtype_and_kind_of_x():

@@ -28,7 +28,7 @@ from tests.sharding.support import (
     run,
     with_several_devices,
 )
-from tests.support import assert_close, kernels_in, lower_for_cuda
+from tests.support import assert_close, kernels_in, lower_for_cuda, not_interpreted
 
 BOTH = P("rows", "columns")
 in_every_mode = pytest.mark.parametrize("mode", MODES)
@@ -163,7 +163,13 @@ _EXACT = {"precision": "highest"}
 
 
 @pytest.mark.parametrize(
-    ("mode", "pooling"), [*itertools.product(MODES, list(POOLINGS)[:3]), ("explicit", "paired maxsim")]
+    ("mode", "pooling"),
+    [
+        *itertools.product(MODES[:1], list(POOLINGS)[:3]),
+        *itertools.product(MODES[1:], ["maxsim"]),
+        ("explicit", "paired maxsim"),
+        *itertools.starmap(not_interpreted, itertools.product(MODES[1:], list(POOLINGS)[:2])),
+    ],
 )
 def test_one_ragged_batch_for_each_device(path, mode, pooling):
     batches, w = _stacked_pairs(), normal(4, 1, 4)
