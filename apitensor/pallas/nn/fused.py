@@ -174,6 +174,13 @@ class _Block:
         value = access.buffer.load(at, mask=place.row_exists if access.has_rows else None)
         return lambda: value
 
+    def _prefetch(self, place: _Place) -> None:
+        """Ask the L2 cache for a tile, which may lie past the last row."""
+        mask = (place.row < self.layout.shape[-2]) & (place.remaining > 0)
+        for access in self.sources:
+            if access.has_rows and access.has_columns:
+                access.buffer.prefetch(access.start + place.row * access.row_stride + place.column, mask=mask)
+
     def _store(self, access: _Access, place: _Place, value: jax.Array) -> None:
         tiling, at = self.tiling, access.start + place.row * access.row_stride
         among = place.thread & (tiling.summing - 1)
@@ -207,8 +214,11 @@ class _Block:
 
         def add_tile(tile: Any, sums: list[Any]) -> list[Any]:
             # Blocks take turns, so that those that run together read neighbouring memory.
-            place = self._place((tile * row_blocks + self.position[-2]) * tiling.height, tiling.height)
+            first_row = (tile * row_blocks + self.position[-2]) * tiling.height
+            place = self._place(first_row, tiling.height)
             loading = [load or self._start_load(x, place) for load, x in zip(loaded_once, self.sources, strict=True)]
+            if tiling.prefetches:
+                self._prefetch(self._place(first_row + row_blocks * tiling.height, tiling.height))
             loaded = (finish_load() for finish_load in loading)
             values = evaluate(function, *(broadcast(x, tiling.length, tiling.steps) if x.ndim else x for x in loaded))
             return [finish(*x, place) for x in zip(self.targets, values, sums, strict=True)]

@@ -17,14 +17,15 @@ class Tuning(NamedTuple):
     blocks_per_sm: int = 0  # the blocks to aim at, when each sums over many rows
     length: int = VECTOR_BYTES  # the most elements in a vector
     widest: int = THREADS  # threads along a row
+    prefetches: bool = False  # the next tile, where there are too few registers to have it in flight
 
 
 # Tuned on an H100 and an H200, on the benchmark's workloads. With many arrays, as in an LSTM, registers run short.
 _STREAMING, _STREAMING_MANY, _STREAMING_UNALIGNED = Tuning(2), Tuning(1), Tuning(1, length=4)
 # Narrow tiles make more blocks than run at once for the same partial sums, which evens out the loads of the SMs.
 _SUMMING = Tuning(4, blocks_per_sm=16, widest=WARP)
-_SUMMING_MANY = Tuning(1, blocks_per_sm=4, length=4, widest=WARP)
-_SUMMING_UNALIGNED = Tuning(1, blocks_per_sm=12, length=4, widest=WARP)
+_SUMMING_MANY = Tuning(1, blocks_per_sm=4, length=4, widest=WARP, prefetches=True)
+_SUMMING_UNALIGNED = Tuning(1, blocks_per_sm=36, length=4, widest=WARP, prefetches=True)
 # The keys are the bytes of an element. A sine needs many registers, for the range reduction of huge arguments.
 _SUMMING_SINES = {2: Tuning(2, blocks_per_sm=16, widest=WARP), 4: Tuning(1, blocks_per_sm=64, widest=WARP)}
 _MANY_ARRAYS = 6
@@ -55,6 +56,7 @@ class Tiling(NamedTuple):
     steps: int
     grid: tuple[int, ...]  # blocks along each axis
     overlaps: bool  # For `store_unaligned`: the last of every `summing` threads repeats the next one's vector.
+    prefetches: bool
 
     @property
     def height(self) -> int:
@@ -103,7 +105,7 @@ def lay_out(fusion: Fusion, function: ScalarFunction) -> tuple[Layout, Tiling]:
     if sums_rows:
         filling = current_gpu().sms * tuning.blocks_per_sm // (math.prod(outer) * column_tiles)
         row_blocks = max(1, min(row_blocks, filling, rows // max(_FEWEST_SUMMED_ROWS, rows_at_once)))
-    return layout, Tiling(length, across, steps, (*outer, row_blocks, column_tiles), overlaps)
+    return layout, Tiling(length, across, steps, (*outer, row_blocks, column_tiles), overlaps, tuning.prefetches)
 
 
 def _tuning(function: ScalarFunction, arrays: int, itemsize: int, *, sums_rows: bool, is_aligned: bool) -> Tuning:
