@@ -25,7 +25,7 @@ from apitensor._formula.scalar_function import without_mesh
 from apitensor._primitive import sharding
 from apitensor._primitive.implementation import Implementation, current_implementation
 from apitensor._primitive.implementation import implementation as use_implementation
-from apitensor._primitive.parents import Cut, find_cut
+from apitensor._primitive.parents import Cut, find_cut, is_fusible
 
 _logger = logging.getLogger("apitensor")
 
@@ -64,6 +64,7 @@ class Rules:
     counts_members: bool = False  # xla, kernel, unsupported and slower also get `members`, the product of the vmaps
     has_loops: bool = False  # in `xla`, for which the compiler would gather operands in spite of `axes`
     reads_parents: int = 0  # The kernel also gets `cuts`: a `Cut` for each of so many leading operands.
+    sees_producers: bool = False  # `slower` also gets `fusible`: whether XLA could fuse what computes each operand
 
 
 def define_primitive(name: str, rules: Rules) -> Callable[..., Any]:
@@ -76,7 +77,8 @@ def define_primitive(name: str, rules: Rules) -> Callable[..., Any]:
     for platform in (None, "cuda"):
         lowering = functools.partial(_lower, operation, platform == "cuda")
         # A cached lowering would not see where its operands come from.
-        mlir.register_lowering(primitive, lowering, platform=platform, cacheable=not rules.reads_parents)
+        looks_back = rules.reads_parents or rules.sees_producers
+        mlir.register_lowering(primitive, lowering, platform=platform, cacheable=not looks_back)
     batching.primitive_batchers[primitive] = functools.partial(_batch, operation)
     ad.primitive_jvps[primitive] = functools.partial(_jvp, rules)
     if rules.transpose is not None:
@@ -277,7 +279,8 @@ def _lower(
         if reason and implementation in ("pallas", "interpret"):
             raise NotImplementedError(f'{name}: implementation "{implementation}" cannot run here: {reason}')
         if implementation == "auto":
-            reason = reason or rules.slower(*members, **given)
+            seen = {"fusible": list(map(is_fusible, operands))} if rules.sees_producers else {}
+            reason = reason or rules.slower(*members, **given, **seen)
         _logger.debug("%s: %s", name, f"XLA, because {reason}" if reason else "Pallas kernel")
         if not reason:
             path = functools.partial(_run_kernel, rules, implementation)

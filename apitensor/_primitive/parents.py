@@ -1,6 +1,7 @@
-"""The array that an operand was cut from, as q is cut from a fused projection.
+"""Where an operand comes from, in the lowered program.
 
-XLA would copy the cut for a kernel. A kernel that is told of the parent can read its columns where they lie.
+It may be cut from a parent, as q is from a fused projection. XLA would copy the cut for a kernel. A kernel that is told
+of the parent can read its columns where they lie.
 """
 
 import itertools
@@ -9,6 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from jax.extend.mlir import ir
+
+_ARITHMETIC = frozenset(f"stablehlo.{name}" for name in ("add", "subtract", "multiply", "divide"))
 
 
 class Cut(NamedTuple):
@@ -45,3 +48,13 @@ def find_cut(operand: Any) -> Cut:
             _, *slices = zip(bounds["start_indices"], bounds["limit_indices"], bounds["strides"], strict=True)
             cut = Cut(value, ((tuple(shape[1:]), tuple(slices)), *cut.steps))
     return cut
+
+
+def is_fusible(operand: Any) -> bool:
+    """Whether elementwise arithmetic computes this value. XLA could fuse that, but must store it for a kernel."""
+    while isinstance(operand.owner, ir.Operation | ir.OpView):
+        producer = operand.owner.operation
+        if producer.name != "stablehlo.reshape":
+            return producer.name in _ARITHMETIC
+        operand = producer.operands[0]
+    return False

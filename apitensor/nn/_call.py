@@ -15,6 +15,7 @@ from apitensor._array.boundary import ArrayLike, unwrap, wrap_like
 from apitensor._array.dtypes import INTEGER, REAL, SCALAR_RANKS, DType, common_dtype, rank_of, working_dtype
 from apitensor._array.execution import specialised
 from apitensor._array.indexing.access import compute
+from apitensor._array.staging import is_staged
 from apitensor._descriptions.fusion import Port
 from apitensor._formula.scalar_function import ScalarFunction, is_tracing_elementwise, trace_rounding_once, traced_once
 from apitensor.nn._fused import apply_fused
@@ -138,7 +139,12 @@ def bind(
 ) -> list[jax.Array]:
     """The last axis of each array holds that many ``parts``. The results are summed over the axes ``summed``."""
     options = {"function": function, "dtypes": tuple(dtypes), "parts": tuple(parts), "summed": summed or ()}
-    return compute(specialised(_formula, name), arrays, options)
+    formula = specialised(_formula, name)
+    if len({x.shape for x in arrays}) > 1 and is_staged():
+        # In a program of its own, a bias's gradient could not see what computes the operands.
+        with jax.disable_jit():
+            return compute(formula, arrays, options)
+    return compute(formula, arrays, options)
 
 
 def like(results: Sequence[jax.Array], operands: Sequence[Any]) -> Any:

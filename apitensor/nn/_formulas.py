@@ -253,15 +253,41 @@ def _exact_gelu(short: bool) -> ScalarFormula:
 gelu = _exact_gelu(short=False)
 
 
+# Under `grad` a value often has two uses. XLA then stores it, unless its cost model finds it cheap to compute twice.
+# On Hopper that model charges 79 cycles for a float32 exp and 75 for rsqrt, but 19 for a division and 3 for cosh. So a
+# 16-bit sigmoid that is differentiated, and the slope of a 16-bit tanh, take cosh.
+_COSH_IS_EXP = 8.0  # From here on cosh(x) is exp(x) / 2, to 1.2e-7.
+
+
+def _sigmoid_tail(x: jax.Array) -> jax.Array:
+    """``sigmoid(-|x|)``, or 0 below 2⁻¹¹⁷."""
+    return jnp.reciprocal(1 + 2 * math.exp(-_COSH_IS_EXP) * lax.cosh(jnp.abs(x) + _COSH_IS_EXP))
+
+
 @_with_slopes(_dsigmoid_slope)
-def _dsigmoid_16_bits(x: jax.Array) -> jax.Array:
-    """From the side where it cannot overflow. If it shared the sigmoid's exponential, XLA would store that."""
-    return _decay(1, jnp.abs(x)) * jnp.square(_sigmoid_16_bits(jnp.abs(x)))
+def _dsigmoid_by_cosh(x: jax.Array) -> jax.Array:
+    tail = _sigmoid_tail(x)
+    return tail * (1 - tail)
 
 
-@_with_slopes(_dsigmoid_16_bits)
+@_with_slopes(_dsigmoid_by_cosh)
+def _sigmoid_by_cosh(x: jax.Array) -> jax.Array:
+    tail = _sigmoid_tail(x)
+    return jnp.where(x > 0, 1 - tail, tail)
+
+
+@_with_slopes(_dtanh_slope)
+def _dtanh_by_cosh(x: jax.Array) -> jax.Array:
+    return jnp.reciprocal(jnp.square(lax.cosh(x)))
+
+
+@jax.custom_jvp
+@approximately
 def _sigmoid_16_bits(x: jax.Array) -> jax.Array:
-    return jnp.square(lax.rsqrt(1 + _decay(1, x)))  # XLA's division takes more instructions.
+    return jnp.square(lax.rsqrt(1 + _decay(1, x)))  # This takes half the instructions of the form with cosh.
+
+
+_sigmoid_16_bits.defjvp(functools.partial(jax.jvp, _sigmoid_by_cosh))  # the value too
 
 
 def _silu_16_bits_slope(x: jax.Array) -> jax.Array:
@@ -279,15 +305,20 @@ _SINH = (1, 0.16676992, 0.00818202, 0.00024315)  # sinh(x) / x, in x²: a minima
 _TANH_IS_ONE = 6.0
 
 
-@_with_slopes(dtanh)
+@_with_slopes(_dtanh_by_cosh)
 def _tanh_16_bits(x: jax.Array) -> jax.Array:
-    x = minimum(maximum(x, -_TANH_IS_ONE), _TANH_IS_ONE)
+    x = lax.clamp(-_TANH_IS_ONE, x, _TANH_IS_ONE)
     sinh = x * polynomial(x * x, _SINH)
     return sinh * lax.rsqrt(1 + sinh * sinh)
 
 
 # Memory leaves time for half as many instructions for each 16-bit element, whose rounding hides a cheaper formula.
-_FOR_16_BITS = {gelu: _exact_gelu(short=True), sigmoid: _sigmoid_16_bits, silu: _silu_16_bits, tanh: _tanh_16_bits}
+_FOR_16_BITS: dict[ScalarFormula, ScalarFormula] = {
+    gelu: _exact_gelu(short=True),
+    sigmoid: _sigmoid_16_bits,
+    silu: _silu_16_bits,
+    tanh: _tanh_16_bits,
+}
 
 
 def for_inputs(formula: ScalarFormula, *inputs: Any) -> ScalarFormula:

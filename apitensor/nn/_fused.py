@@ -4,6 +4,7 @@ Its tangent is the same primitive on the operands and their tangents, and so is 
 and sums exchanged. So a gradient of any order is one kernel, sums a bias's gradient on its way, and keeps only inputs.
 """
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Hashable, Mapping, Sequence
@@ -11,18 +12,21 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.interpreters import partial_eval
 
 from apitensor._array.dtypes import DType, working_dtype
 from apitensor._descriptions.fusion import Fusion, Port
 from apitensor._formula.approximation import approximately
 from apitensor._formula.cpu_loops import results_through_xla
-from apitensor._formula.scalar_function import ScalarFunction, trace_scalars
+from apitensor._formula.scalar_function import ScalarFunction, equations, trace_scalars
 from apitensor._primitive.definition import Rules, Shape, define_primitive, jvp_through
 from apitensor._primitive.implementation import implementation
 from apitensor._primitive.sharding import Axes, Labels, is_on_mesh, resized
 from apitensor.nn._choice import why_xla_is_better
 
 _CACHED_FUNCTIONS = 512
+# The primitive is lowered anew for each use, but the layers of a model should share that work.
+_lowered_once = functools.partial(jax.jit, static_argnames=("function", "fusion"))
 
 
 def _chosen(flags: Sequence[bool], items: Sequence[Any]) -> tuple[Any, ...]:
@@ -43,6 +47,7 @@ def _for_each_part(flags: Sequence[bool], ports: Sequence[Port]) -> tuple[bool, 
     return tuple(flag for flag, port in zip(flags, ports, strict=True) for _ in range(port.parts))
 
 
+@_lowered_once
 def _xla(*operands: jax.Array, function: ScalarFunction, fusion: Fusion) -> list[jax.Array]:
     parts = [part for x, port in zip(operands, fusion.operands, strict=True) for part in jnp.split(x, port.parts, -1)]
     values = iter(results_through_xla(function, parts))
@@ -66,6 +71,7 @@ def _unsupported(*operands: Shape, function: ScalarFunction, fusion: Fusion) -> 
     return elementwise.why_not_in_kernel(function, *operands, *fusion.results)
 
 
+@_lowered_once
 def _kernel(*operands: jax.Array, function: ScalarFunction, fusion: Fusion) -> list[jax.Array]:
     from apitensor.pallas.nn import fused
 
@@ -111,6 +117,21 @@ def _resized(sizes: Mapping[Hashable, int], *_: Shape, function: ScalarFunction,
 
 
 @functools.lru_cache(maxsize=_CACHED_FUNCTIONS)
+def _primal_of(function: ScalarFunction, moving: tuple[bool, ...]) -> ScalarFunction:
+    """The function as its derivative's rules compute it. A `custom_jvp` may take another formula there."""
+
+    def primal(*values: jax.Array) -> Any:
+        return jvp_through(function.results, values, _merged(moving, _chosen(moving, values), [None] * len(moving)))[0]
+
+    with function.at_full_width():
+        traced = trace_scalars(primal, function.argument_dtypes, function.name, (function, moving, "primal"))
+    needed, _ = partial_eval.dce_jaxpr(traced.jaxpr, True, instantiate=True)
+    if {x.primitive for x in equations(needed)} <= {x.primitive for x in equations(function.jaxpr)}:
+        return function  # Either will do, and this one may be compiled already.
+    return dataclasses.replace(traced, jaxpr=needed)
+
+
+@functools.lru_cache(maxsize=_CACHED_FUNCTIONS)
 def _tangent_of(function: ScalarFunction, moving: tuple[bool, ...], inexact: tuple[bool, ...]) -> ScalarFunction:
     """From the arguments and the tangents of the ``moving`` ones to the tangents of the ``inexact`` results."""
 
@@ -139,11 +160,11 @@ def _transpose_of(function: ScalarFunction, linear: tuple[bool, ...]) -> ScalarF
 
 
 def _jvp(operands: Sequence[jax.Array], tangents: Sequence[Any], *, function: ScalarFunction, fusion: Fusion) -> Any:
-    results = _fused(*operands, function=function, fusion=fusion)
     moving = [tangent is not None for tangent in tangents]
-    inexact = [jnp.issubdtype(x.dtype, jnp.inexact) for x in results]
+    inexact = [jnp.issubdtype(port.dtype, jnp.inexact) for port in fusion.results]
     if not any(inexact):
-        return results, [None] * len(results)
+        return _fused(*operands, function=function, fusion=fusion), [None] * len(inexact)
+    results = _fused(*operands, function=_primal_of(function, _for_each_part(moving, fusion.operands)), fusion=fusion)
     derivative = _tangent_of(function, _for_each_part(moving, fusion.operands), _for_each_part(inexact, fusion.results))
     ports = (*fusion.operands, *_chosen(moving, fusion.operands)), _chosen(inexact, fusion.results)
     derived = Fusion(f"{fusion.name}_tangent", fusion.shape, *ports)
@@ -174,6 +195,7 @@ _fused = define_primitive(
         unsupported=_unsupported,
         slower=why_xla_is_better,
         multiple_results=True,
+        sees_producers=True,
     ),
 )
 

@@ -32,6 +32,17 @@ def test_value_and_slope_are_accurate_and_nan_only_for_nan(path, name, dtype):
             assert_allclose(actual[np.isinf(x)], limit, rtol=2**-8)
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_the_sigmoid_is_as_accurate_when_it_is_not_differentiated(path, dtype):
+    """It then has another formula."""
+    x = inputs(dtype)
+    value = np.asarray(nn.sigmoid(x))
+    assert (worst_errors("sigmoid", x, value, np.asarray(nn.dsigmoid(x))) <= ALLOWED[dtype]).all()
+    with np.errstate(invalid="ignore"):
+        x, value = x.astype(np.float32), value.astype(np.float32)
+    assert_array_equal(value[~np.isfinite(x)], np.clip(x[~np.isfinite(x)], 0, 1))
+
+
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_a_nan_survives_a_sum_that_is_fused_with_the_activation(name):
     x = np.ones((512, 512), "float32")  # large enough for XLA to hand the sum to a library

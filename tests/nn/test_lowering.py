@@ -46,7 +46,7 @@ def test_small_arrays_are_left_to_xla():
     assert launches(nn.gelu, (64, 1024), implementation="auto") == []
 
 
-MATRIX, ROW = (4096, 1024), (1024,)
+MATRIX, TALL, ROW = (4096, 1024), (16384, 1024), (1024,)
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,12 @@ MATRIX, ROW = (4096, 1024), (1024,)
         (lambda a: nn.relu(a).sum(), [MATRIX], "bfloat16", []),
         (lambda a, b: nn.gelu(a, bias=b), [MATRIX, ROW], "float32", []),
         (lambda a, b: nn.gelu(a, bias=b), [MATRIX, ROW], "bfloat16", ["gelu", "gelu_gradient"]),
-        (lambda a, b: nn.sigmoid(a, bias=b), [MATRIX, ROW], "bfloat16", ["sigmoid_gradient"]),
+        (lambda a, b: nn.sigmoid(a, bias=b), [MATRIX, ROW], "bfloat16", ["sigmoid", "sigmoid_gradient"]),
+        (lambda a, b: nn.sigmoid(a * a, bias=b), [TALL, ROW], "float16", []),
+        (lambda a, b: nn.tanh(a * a, bias=b), [TALL, ROW], "bfloat16", []),
+        (lambda a, b: nn.tanh(a * a, bias=b), [MATRIX, ROW], "bfloat16", ["tanh_gradient"]),
+        (lambda a, b: nn.tanh(a @ a[:1024], bias=b * b), [TALL, ROW], "bfloat16", ["tanh_gradient"]),
+        (lambda a, b: nn.gelu(a * a, bias=b), [TALL, ROW], "bfloat16", ["gelu", "gelu_gradient"]),
         (nn.swiglu, [MATRIX], "bfloat16", ["swiglu", "swiglu_gradient"]),
         (nn.lstm_gates, [(4096, 4096), MATRIX], "float32", ["lstm_gates_gradient"]),
         (nn.relu, [(4099, 1023)], "float32", ["relu", "relu_gradient"]),

@@ -99,3 +99,11 @@ def test_an_activation_may_be_fused_with_constants_and_results_of_any_kind():
         product, positive, same, one = nn.fuse(lambda x, y: (doubled(nn.silu(x)) * y, x > 0, y, 1.0))(x, y)
     assert_close(product, 2 * silu(x) * y, 1e-5)
     assert_allclose([positive, same, one], [x > 0, y, np.ones_like(x)], rtol=1e-7)
+
+
+def test_under_grad_a_fused_function_takes_its_value_from_its_rule(path):
+    """As JAX does. This rule is wrong, so that it shows."""
+    function = jax.custom_jvp(lambda x: x + 1)
+    function.defjvp(lambda primals, tangents: (jnp.abs(*primals), 3 * tangents[0]))
+    assert nn.fuse(function)(jnp.float32(-2)) == -1
+    assert jax.value_and_grad(nn.fuse(function))(-2.0) == jax.value_and_grad(function)(-2.0) == (2, 3)

@@ -105,6 +105,11 @@ def _exp(x: jax.Array, **_: Any) -> jax.Array:
     return lax.exp2(x * _LOG2_E)
 
 
+def _cosh(x: jax.Array, **_: Any) -> jax.Array:
+    half = lax.exp2(lax.abs(x) * _LOG2_E - 1)
+    return half + 0.25 * jnp.reciprocal(half)
+
+
 # Near 0 the next three would lose digits to cancellation, so a few terms of their series take over there.
 
 
@@ -126,6 +131,7 @@ def _tanh(x: jax.Array, **_: Any) -> jax.Array:
 # For float32, in terms of exp2, log2 and the reciprocal, of which the GPU has fast forms.
 _APPROXIMATED: dict[str, Callable[..., jax.Array]] = {
     "apitensor_rounded": lambda plain, *_, operation: plain,
+    "cosh": _cosh,
     "div": lambda a, b: a * jnp.reciprocal(b),
     "exp": _exp,
     "expm1": _expm1,
