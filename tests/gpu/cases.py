@@ -124,13 +124,13 @@ def _maxsim(dtype, width, precision=None):
     return Case("maxsim", f"maxsim-{dtype}-{width}", with_gradients(run, 0, 1), arrays)
 
 
-def _large_maxsim(dtype, tokens, width, bits=None):
+def _large_maxsim(dtype, tokens, width, bits=None, count=300):
     def run(x, y, x_offsets, y_offsets):
         documents = ragged.quantize(Ragged(y, y_offsets), bits=bits) if bits else Ragged(y, y_offsets)
         return ragged.maxsim(Ragged(x, x_offsets), documents, empty=0)
 
     arrays = eighths(tokens, width, dtype=dtype), eighths(50_001, width, dtype=dtype)
-    arrays += offsets(20, tokens), offsets(300, 50_001)
+    arrays += offsets(20, tokens), offsets(count, 50_001)
     gradients = with_gradients(run, *((0,) if bits else (0, 1)))
     return Case("maxsim", f"maxsim-large-{dtype}-{width}", lambda *x: (run(*x), gradients(*x)), arrays)
 
@@ -230,9 +230,11 @@ CASES = [
     _maxsim("bfloat16", 128),
     _maxsim("float16", 1022),
     _maxsim("float32", 300),
-    # Three consumers; rows in pieces; four consumers, on codes.
-    _large_maxsim("bfloat16", 1101, 128),
+    # Three consumers, with the queries' gradient; rows in pieces, for two and for four; tokens that stream; codes.
+    _large_maxsim("bfloat16", 2301, 128, count=1500),
     _large_maxsim("float16", 1100, 200),
+    _large_maxsim("float32", 1000, 128),
+    _large_maxsim("bfloat16", 700, 392),
     _large_maxsim("bfloat16", 1000, 96, bits=8),
     # Each width of code; rows that are widened, in pieces and element by element; exact products.
     _search("bfloat16", 8, 128),

@@ -80,9 +80,9 @@ def test_a_large_maxsim_takes_the_kernels_with_several_warpgroups():
     def loss(x, y, x_offsets, y_offsets):
         return ragged.maxsim(ragged.Ragged(x, x_offsets), ragged.Ragged(y, y_offsets)).sum()
 
-    shapes = [((4096, 128), "bfloat16"), ((99_999, 128), "bfloat16"), ((129,), "int32"), ((701,), "int32")]
+    shapes = [((8192, 128), "bfloat16"), ((99_999, 128), "bfloat16"), ((129,), "int32"), ((701,), "int32")]
     lowered = lower_for_cuda(jax.grad(loss, (0, 1)), *(jax.ShapeDtypeStruct(*x) for x in shapes))
-    assert {"maxsim_large", "maxsim_large_gradient"} <= set(main_kernels(lowered))
+    assert {"maxsim_large", "maxsim_large_gradient", "maxsim_large_query_gradient"} <= set(main_kernels(lowered))
 
 
 def test_the_gradient_for_a_large_k_gets_no_kernel_that_grows_with_k():

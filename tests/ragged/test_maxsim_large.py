@@ -10,18 +10,20 @@ from apitensor import ragged
 from apitensor.ragged import Ragged
 from tests.ragged.reference import numpy_maxsim, random_rows
 from tests.ragged.test_maxsim import check_against_numpy
-from tests.support import KERNEL_PATH, assert_close
+from tests.support import KERNEL_PATH, assert_close, gpu
 
 pytestmark = pytest.mark.kernels
 
 
 @pytest.fixture(autouse=True)
 def everything_is_large(monkeypatch):
-    from apitensor.pallas.ragged.maxsim.large import backward, limits
+    from apitensor.pallas.ragged.maxsim.large import backward, forward, limits, query_gradient
 
     monkeypatch.setattr(limits, "_FEWEST_TOKENS", 1)
     monkeypatch.setattr(limits, "_FEWEST_PRODUCTS", 1)
+    monkeypatch.setattr(forward, "_SHORTEST_MEAN", 0)
     monkeypatch.setattr(backward, "_SHORTEST_MEAN", 0)
+    monkeypatch.setattr(query_gradient, "_COST_FROM_L2", np.inf)
     with xp.implementation(KERNEL_PATH):
         if not limits.is_large(jax.ShapeDtypeStruct((1, 8), "bfloat16"), 1):
             pytest.skip("these kernels need Hopper, or Pallas's own interpreter")
@@ -46,6 +48,9 @@ def test_rows_in_pieces_agree_with_numpy():
         ("bfloat16", 8, 250, 100),
         ("float16", 328, 777, 100),
         ("bfloat16", 64, 40, 3),
+        ("bfloat16", 200, 1000, 100),
+        ("bfloat16", 520, 333, 900),
+        ("float16", 128, 2001, 200),
     ],
 )
 def test_every_tiling_agrees_with_numpy(dtype, width, tokens, longest):
@@ -53,6 +58,16 @@ def test_every_tiling_agrees_with_numpy(dtype, width, tokens, longest):
     lengths[20:50] = 0
     for real in (tokens, tokens // 3):
         check_against_numpy(0, [7, 0, real - 7], lengths, width, dtype, False, (tokens, lengths.sum() + 301))
+
+
+@pytest.mark.parametrize(("width", "tokens", "documents"), [(68, 9, 2), gpu(100, 1000, 150), gpu(132, 333, 150)])
+def test_float32_agrees_with_numpy(width, tokens, documents):
+    rng = np.random.default_rng(0)
+    offsets = np.r_[0, np.cumsum(rng.integers(1, 200, documents))]
+    queries, rows = (rng.integers(-8, 9, (count, width)) / 8 for count in (tokens, offsets[-1]))  # exact in TF32
+    expected, *_ = numpy_maxsim(queries, [0, 3, tokens], rows, offsets, np.zeros((2, documents)))
+    sides = Ragged(jnp.float32(queries), [0, 3, tokens]), Ragged(jnp.float32(rows), offsets)
+    assert_close(jax.jit(ragged.maxsim)(*sides), expected, 1e-6)
 
 
 def check_codes(dtype, width, query_lengths, lengths):

@@ -45,7 +45,7 @@ def token_maxima(search: Search, *, with_winners: bool, precision: Any) -> list[
     from apitensor.pallas.ragged.maxsim import dense, gathered
     from apitensor.pallas.ragged.maxsim.large import forward
 
-    if forward.takes(search):
+    if forward.takes(search, precision):
         return forward.token_maxima(search, xla.offsets_hold(search), with_winners=with_winners, precision=precision)
     if search.is_plain:
         return dense.token_maxima(search, with_winners=with_winners, precision=precision)

@@ -26,7 +26,8 @@ _PRODUCTS_AT_ONCE = 2**20
 def sum_by_query(values: jax.Array, query_offsets: jax.Array) -> jax.Array:
     """The sum of each query's rows of ``values``. Spare rows are left out."""
     query, _ = locate(query_offsets, lax.iota(jnp.int32, len(values)))
-    return jax.ops.segment_sum(values, query, len(query_offsets) - 1)
+    # In the gradient, XLA would repeat the end of that search for every column.
+    return jax.ops.segment_sum(values, lax.optimization_barrier(query), len(query_offsets) - 1)
 
 
 def offsets_hold(search: Search) -> jax.Array:

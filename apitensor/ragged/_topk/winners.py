@@ -68,13 +68,13 @@ def _products_xla(
 def _nan_for_bad_offsets(gradient: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     def checked(*operands: jax.Array, result: Shape, shape: PairShape, **params: Any) -> jax.Array:
         valid = pairs_hold(operands[3], operands[4], shape)
-        return missing_unless(valid, gradient(*operands[:3], result=result, **params).astype(result.dtype))
+        return missing_unless(valid, gradient(*operands, result=result, **params).astype(result.dtype))
 
     return checked
 
 
 def _row_gradient_xla(
-    weights: jax.Array, y: jax.Array, winners: jax.Array, *, result: Shape, bits: int | None, **_: Any
+    weights: jax.Array, y: jax.Array, winners: jax.Array, *_: Any, result: Shape, bits: int | None, **params: Any
 ) -> jax.Array:
     def add(total: jax.Array, winners: jax.Array, weights: jax.Array) -> tuple[jax.Array, None]:
         won = _won_rows(y, winners, bits, result.shape[1])
@@ -83,7 +83,9 @@ def _row_gradient_xla(
     return _in_chunks(add, jnp.zeros(result.shape, weights.dtype), result.shape[1], winners, weights)[0]
 
 
-def _y_gradient_xla(weights: jax.Array, rows: jax.Array, winners: jax.Array, *, result: Shape, **_: Any) -> jax.Array:
+def _y_gradient_xla(
+    weights: jax.Array, rows: jax.Array, winners: jax.Array, *_: Any, result: Shape, **params: Any
+) -> jax.Array:
     def add(total: jax.Array, winners: jax.Array, weights: jax.Array) -> tuple[jax.Array, None]:
         return total.at[winners].add(weights[..., None] * rows, mode="drop", wrap_negative_indices=False), None
 
@@ -91,10 +93,14 @@ def _y_gradient_xla(weights: jax.Array, rows: jax.Array, winners: jax.Array, *, 
     return _in_chunks(add, total, rows.shape[1], winners, weights)[0] if total.size else total
 
 
-def _row_gradient_kernel(*operands: jax.Array, result: Shape, bits: int | None, **_: Any) -> jax.Array:
-    from apitensor.pallas.ragged.topk import winners
+def _row_gradient_kernel(*operands: jax.Array, result: Shape, bits: int | None, **params: Any) -> jax.Array:
+    from apitensor.pallas.ragged.maxsim.large import query_gradient as large
+    from apitensor.pallas.ragged.topk.winners import row_gradient
 
-    return winners.row_gradient(*operands, dtype=result.dtype, bits=bits)[:, : result.shape[1]]
+    weights, y, winners, _, y_offsets, *naming = operands
+    if params["all_against_all"] and not naming and y.dtype == result.dtype and large.takes(y, winners):
+        return large.query_gradient(weights, y, winners, y_offsets)
+    return row_gradient(weights, y, winners, dtype=result.dtype, bits=bits)[:, : result.shape[1]]
 
 
 def _why_no_y_gradient(weights: Shape, *others: Shape, all_against_all: bool, **params: Any) -> str | None:

@@ -42,9 +42,10 @@ def strip_width(width: int) -> int:
 
 
 def allocate_tiles(count: int, rows: int, width: int, dtype: Any) -> Any:
-    """Scratch memory for `Tile.at`. ``width`` is a multiple of 16."""
-    strip = strip_width(width)
-    shape, swizzle = (count, width // strip, rows, strip), plgpu.SwizzleTransform(2 * strip)  # type: ignore[abstract]
+    """Scratch memory for `Tile.at`. ``width`` is a multiple of 16. Float32 can be loaded and multiplied too."""
+    size = jnp.dtype(dtype).itemsize
+    strip = strip_width(width * size // 2) * 2 // size
+    shape, swizzle = (count, width // strip, rows, strip), plgpu.SwizzleTransform(size * strip)  # type: ignore[abstract]
     tiling = plgpu.TilingTransform((8, strip))  # type: ignore[abstract]
     views = [plgpu.SMEM(shape, dtype, transforms=transforms) for transforms in [(swizzle,), (tiling, swizzle)]]
     return views[1] if interpreting() else ref_union(*views)  # The interpreter takes two views for a mistake.

@@ -1,9 +1,10 @@
-"""Operations on a tile of a kernel in plain Pallas: a swizzled ref of 16-bit floats, ``[strips, rows, 64]``.
+"""Operations on a tile of a kernel in plain Pallas: a swizzled ref ``[strips, rows, 128 bytes]``.
 
 Pallas cannot scatter into one, and cannot read packed words as int8. Its wgmma always adds to the accumulator, and
 clearing that first takes 4% of the time where the summed axis is short.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -20,7 +21,7 @@ from apitensor.pallas.gpu.ptx.ref_buffers import shared_buffer, swizzled_buffer
 from apitensor.pallas.gpu.ptx.registers import strided_grid, strided_iota
 from apitensor.pallas.gpu.ptx.tiles import Tiles
 
-STRIP = 64  # columns
+STRIP = 64  # columns of 16-bit floats, which all but `new_product` need
 _LENGTH = 8  # of a vector
 _ROWS_AT_ONCE = THREADS * _LENGTH // STRIP
 # For each dtype: its name in PTX, and the bits of two floats whose last place is 1.
@@ -28,15 +29,16 @@ _PAIRS = {"bfloat16": ("bf16x2", 0x43004300), "float16": ("f16x2", 0x64006400)}
 
 
 def _as_tiles(tile: Any) -> Tiles:
-    strips, rows, _ = tile.shape
-    return Tiles(swizzled_buffer(tile), None, 1, rows, strips * STRIP)
+    strips, rows, columns = tile.shape
+    return Tiles(swizzled_buffer(tile), None, 1, rows, strips * columns)
 
 
-def new_product(left: Any, right: Any, depth: int) -> jax.Array:
-    """``left @ right.T``. Both have zeros after their first ``depth`` columns."""
+def new_product(left: Any, right: Any, depth: int, overlap: Callable[[], None]) -> jax.Array:
+    """``left @ right.T``. Both have zeros after their first ``depth`` columns. ``overlap`` runs meanwhile."""
     if interpreting():
+        overlap()
         return jnp.einsum("sik,sjk->ij", left[...], right[...], preferred_element_type=jnp.float32)
-    return wgmma(_as_tiles(left)[0].cut_to(depth), _as_tiles(right)[0].cut_to(depth).T, None, None)
+    return wgmma(_as_tiles(left)[0].cut_to(depth), _as_tiles(right)[0].cut_to(depth).T, None, overlap)
 
 
 def clear(tile: Any) -> None:

@@ -43,7 +43,7 @@ class _Tuning(NamedTuple):
     tokens: int = 256  # at most; their accumulators fill the registers
     columns: int = 64
     deepest: int = DEEPEST_PIECE_BYTES
-    longest_run: int = 32  # documents
+    longest_run: int = 128  # documents
     # The last wave of blocks would end far apart, so its runs are shorter by this factor.
     last_shorter_by: int = 4
 

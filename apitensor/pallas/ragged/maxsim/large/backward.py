@@ -52,7 +52,7 @@ class _Scratch(NamedTuple):
 def takes(tokens: jax.Array, documents: int, result: Shape) -> bool:
     """Narrow rows would leave a consumer idle, and with short documents both would wait for the producer."""
     keeps_busy = tokens.shape[1] > STRIP and len(result) >= _SHORTEST_MEAN * documents
-    return keeps_busy and tokens.dtype == result.dtype and is_large(tokens, len(result))
+    return keeps_busy and tokens.dtype.itemsize == 2 and tokens.dtype == result.dtype and is_large(tokens, len(result))
 
 
 def _produce(

@@ -2,13 +2,14 @@
 
     queries: [tokens, width]    documents: [rows, width], or 8-bit codes    maxima, winners: [documents, tokens]
 
-    the producer:                                       each consumer, for 128 of the tokens:
+    the producer:                                       each consumer, for its share of the tokens:
         for each tile of the run's rows:                    for each tile:
             copy it by TMA, and decode codes                    scores = tokens @ rows.T, times the scales of codes
                                                                 update each token's running max in each document
 
-One consumer takes maxima while another's matmul runs. The tensor cores limit the speed, or with winners the
-instructions of the maxima do. Wide rows come in pieces, and the tokens then stream too.
+One consumer takes maxima while another's matmul runs. They take turns, since they would otherwise all multiply at once
+and then all take maxima. The tensor cores limit the speed, or with winners or scales the other instructions do.
+Wide rows come in pieces, and with the widest the tokens stream too.
 """
 
 import functools
@@ -25,13 +26,15 @@ from apitensor._descriptions.search import Search
 from apitensor.pallas.gpu.devices import current_gpu
 from apitensor.pallas.gpu.grid import Shape
 from apitensor.pallas.gpu.launch import WARPGROUP, launch
+from apitensor.pallas.gpu.matmul import uses_wgmma
 from apitensor.pallas.gpu.plain.ring import COMPILER_PARAMS, Ring, specialise
 from apitensor.pallas.gpu.plain.tiles import COLUMN_LAYOUT, Tile, Window, allocate_tiles, in_each_row
 from apitensor.pallas.gpu.ptx.assembly import THREADS
 from apitensor.pallas.gpu.ptx.buffer import Buffer
-from apitensor.pallas.gpu.ptx.plain_tiles import STRIP, decode_bytes, new_product
+from apitensor.pallas.gpu.ptx.plain_tiles import decode_bytes, new_product
 from apitensor.pallas.gpu.ptx.ref_buffers import global_buffer, shared_buffer
 from apitensor.pallas.gpu.ptx.registers import thread_index
+from apitensor.pallas.gpu.ptx.tiles import SWIZZLE_BYTES
 from apitensor.pallas.ragged.maxsim.large.limits import is_large
 from apitensor.pallas.ragged.maxsim.walk import Progress, Walk
 from apitensor.pallas.ragged.offsets import BAD, GOOD
@@ -39,16 +42,23 @@ from apitensor.pallas.ragged.offsets import BAD, GOOD
 
 class _Tiling(NamedTuple):
     consumers: int
+    tokens: int  # of a consumer
     columns: int  # rows of the documents in a tile
     stages: int
     cost: float = 1  # the time for each token, against the best tiling's
 
+    def time(self, tokens: int) -> float:
+        return round_up(tokens, self.consumers * self.tokens) * self.cost
 
-# Tuned on an H200, on the benchmark's workloads.
-_RESIDENT = (_Tiling(4, 80, 4), _Tiling(3, 128, 3, 1.02), _Tiling(2, 128, 4, 1.1))
-_STREAMED = _Tiling(2, 128, 4)
-_TOKENS = 128  # of a consumer
-_WIDEST_RESIDENT = 128
+
+# Tuned on an H200, on a grid of token counts, widths and lengths. A row of up to so many bytes:
+_WHOLE_BYTES = 256  # is multiplied in one piece
+_FOUR_CONSUMERS_BYTES = 512  # leaves room for the tokens of four consumers
+_RESIDENT_BYTES = 768  # leaves room for those of two
+_WHOLE = (_Tiling(4, 128, 80, 4), _Tiling(3, 128, 128, 3, 1.02), _Tiling(2, 128, 128, 4, 1.1))
+_FOUR_CONSUMERS, _TWO_CONSUMERS = _Tiling(4, 64, 128, 5), _Tiling(2, 64, 256, 4, 1.05)  # for rows in pieces
+_SHORTEST_MEAN = 80  # rows of a document. With fewer, two consumers cannot hide the work at the documents' ends.
+_COST_OF_DENSE = 1.15  # `dense` then has the same tiles of tokens as two consumers.
 _MOST_WAVES, _COST_OF_A_WAVE = 8, 0.015
 _ROWS_PER_END = 16  # A document's end takes as long as so many rows.
 _CODE_STAGES, _SCALES_AHEAD = 2, 4  # tiles
@@ -56,24 +66,44 @@ _CODE_STAGES, _SCALES_AHEAD = 2, 4  # tiles
 
 class _Scratch(NamedTuple):
     tokens: Any  # tiles, by stage and consumer
-    tokens_are_full: Any
+    tokens_are_full: Any  # None if the tokens stream
     rows: Any
     ring: Ring
+    turns: Any  # a barrier for each consumer, at which it waits for its turn to multiply
     codes: Any = None
     codes_are_full: Any = None
     scales: Any = None
 
 
-def takes(search: Search) -> bool:
-    width = search.queries.shape[1]
-    takes_codes = search.bits == 8 and search.candidates is None and width <= _WIDEST_RESIDENT and width % 16 == 0
-    return (search.is_plain or takes_codes) and is_large(search.queries, len(search.documents))
+def _row_bytes(search: Search) -> int:
+    return search.queries.shape[1] * search.queries.dtype.itemsize
+
+
+def takes(search: Search, precision: Any) -> bool:
+    queries, size = search.queries, _row_bytes(search)
+    if queries.dtype.itemsize == 2:
+        takes_codes = search.bits == 8 and search.candidates is None and size <= _WHOLE_BYTES and size % 32 == 0
+        suits = search.is_plain or takes_codes
+    else:  # Float32 has been timed only with these widths.
+        suits = search.is_plain and uses_wgmma(queries.dtype, precision) and _WHOLE_BYTES < size <= _RESIDENT_BYTES
+    return suits and is_large(queries, len(search.documents)) and not _dense_is_faster(search)
+
+
+def _has_short_documents(search: Search) -> bool:
+    return len(search.documents) < _SHORTEST_MEAN * search.document_count
+
+
+def _dense_is_faster(search: Search) -> bool:
+    tokens, dense = len(search.queries), _TWO_CONSUMERS._replace(cost=_COST_OF_DENSE)
+    needs_four = _WHOLE_BYTES < _row_bytes(search) <= _FOUR_CONSUMERS_BYTES and _has_short_documents(search)
+    return needs_four and dense.time(tokens) < _FOUR_CONSUMERS.time(tokens)
 
 
 def _choose_tiling(search: Search) -> _Tiling:
-    tokens, width = search.queries.shape
-    options = _RESIDENT if width <= _WIDEST_RESIDENT else [_STREAMED]
-    tiling = min(options, key=lambda x: round_up(tokens, x.consumers * _TOKENS) * x.cost)
+    if _row_bytes(search) > _FOUR_CONSUMERS_BYTES:
+        return _TWO_CONSUMERS
+    in_pieces = [_FOUR_CONSUMERS] if _has_short_documents(search) else [_FOUR_CONSUMERS, _TWO_CONSUMERS]
+    tiling = min(_WHOLE if _row_bytes(search) <= _WHOLE_BYTES else in_pieces, key=lambda x: x.time(len(search.queries)))
     return tiling._replace(stages=tiling.stages - 1) if search.bits else tiling  # The codes need room too.
 
 
@@ -140,8 +170,11 @@ def _multiply_pieces(first_step: jax.Array, pieces: int, consumer: jax.Array, sc
     @pl.loop(first_step, first_step + pieces)
     def _(step: jax.Array) -> None:
         stage = scratch.ring.wait(step)
-        tokens, rows = Tile.at(scratch.tokens, stage * _STREAMED.consumers + consumer), Tile.at(scratch.rows, stage)
-        plgpu.wgmma(acc, tokens.strips[0], rows.strips[0].transpose((1, 0)))
+        if scratch.tokens_are_full is None:
+            tokens = Tile.at(scratch.tokens, stage * scratch.ring.consumers + consumer).strips[0]
+        else:
+            tokens = Tile.at(scratch.tokens, consumer).tiled.at[step - first_step]
+        plgpu.wgmma(acc, tokens, Tile.at(scratch.rows, stage).strips[0].transpose((1, 0)))
         plgpu.wgmma_wait(1)
         pl.when(step > first_step)(lambda: scratch.ring.release(step - 1))
 
@@ -151,46 +184,53 @@ def _multiply_pieces(first_step: jax.Array, pieces: int, consumer: jax.Array, sc
 def token_maxima(search: Search, offsets_hold: jax.Array, *, with_winners: bool, precision: Any) -> list[jax.Array]:
     """Like `dense.token_maxima`. No warpgroup has registers left to check the offsets, so XLA does."""
     (capacity, width), dtype, rows = search.queries.shape, search.queries.dtype, len(search.documents)
-    consumers, columns, stages, _ = _choose_tiling(search)
-    is_resident, tile = width <= _WIDEST_RESIDENT, consumers * _TOKENS
-    depth, blocks = round_up(width, STRIP) if is_resident else STRIP, _count_blocks(ceil_div(capacity, tile))
-    pieces, copies = ceil_div(width, depth), depth // STRIP if is_resident else 1 + consumers
+    consumers, tokens, columns, stages, _ = _choose_tiling(search)
+    is_whole, is_resident = (_row_bytes(search) <= most for most in (_WHOLE_BYTES, _RESIDENT_BYTES))
+    strip, tile = SWIZZLE_BYTES // dtype.itemsize, consumers * tokens
+    depth, blocks = round_up(width, strip) if is_whole else strip, _count_blocks(ceil_div(capacity, tile))
+    pieces, copies = ceil_div(width, depth), depth // strip if is_resident else 1 + consumers
 
     def kernel(block: jax.Array, refs: Search, results: list[Any], scratch: _Scratch) -> None:
         warpgroup, ring, offsets = lax.axis_index(WARPGROUP), scratch.ring, global_buffer(refs.document_offsets)
         real_tokens = jnp.clip(refs.query_offsets[search.query_count], 0, capacity)
         token_tiles = jnp.maximum(ceil_div(real_tokens, tile), 1)
         run, token_tile = div_rem(block, token_tiles)
-        first_token = token_tile * tile + warpgroup * _TOKENS
+        first_token = token_tile * tile + warpgroup * tokens
         if is_resident:
             window, own = Window(refs.queries, first_token, 0 * block), Tile.at(scratch.tokens, warpgroup % consumers)
             pl.when(warpgroup < consumers)(lambda: own.start_load(window, scratch.tokens_are_full, warpgroup))
         first, last = _find_run(offsets, rows, run, quotient(jnp.int32(blocks), token_tiles))
         outs = [global_buffer(x, written=True) for x in results]
-        walk = Walk(offsets, rows, last, first_token, _TOKENS, real_tokens, outs)
+        walk = Walk(offsets, rows, last, first_token, tokens, real_tokens, outs)
         start = walk.offset(first)
         row_tiles = ceil_div(jnp.maximum(walk.offset(last) - start, 0), columns)
+        # A consumer with no real token takes no turns.
+        following = jnp.where((warpgroup + 1 < consumers) & (first_token + tokens < real_tokens), warpgroup + 1, 0)
 
         def fill(step: jax.Array) -> None:
             stage, (number, piece) = ring.acquire(step), div_rem(step, pieces)
             window = Window(refs.documents, start + number * columns, piece * depth)
             Tile.at(scratch.rows, stage).start_load(window, ring.is_full, stage)
             for consumer in range(0 if is_resident else consumers):
-                window = Window(refs.queries, token_tile * tile + consumer * _TOKENS, piece * depth)
+                window = Window(refs.queries, token_tile * tile + consumer * tokens, piece * depth)
                 Tile.at(scratch.tokens, stage * consumers + consumer).start_load(window, ring.is_full, stage)
 
         def produce() -> None:
             _produce_decoded(refs, start, row_tiles, scratch) if search.bits else pl.loop(0, row_tiles * pieces)(fill)
             ring.drain(row_tiles * pieces)
 
+        def give_turn(consumer: jax.Array) -> None:
+            plgpu.barrier_arrive(scratch.turns.at[consumer])
+
         def add_tile(number: jax.Array, progress: Progress) -> Progress:
-            if is_resident:
+            if is_whole:
                 stage = ring.wait(number)
                 left, right = Tile.at(scratch.tokens, warpgroup), Tile.at(scratch.rows, stage)
-                scores = new_product(left.untiled, right.untiled, width)
+                plgpu.barrier_wait(scratch.turns.at[warpgroup])
+                scores = new_product(left.untiled, right.untiled, width, overlap=lambda: give_turn(following))
             else:
                 multiply = functools.partial(_multiply_pieces, number * pieces, pieces, warpgroup, scratch)
-                scores = pl.run_scoped(multiply, plgpu.ACC((_TOKENS, columns), jnp.float32))
+                scores = pl.run_scoped(multiply, plgpu.ACC((tokens, columns), jnp.float32))
             if search.bits:
                 scales = plgpu.load(scratch.scales.at[stage, :columns], layout=COLUMN_LAYOUT, optimized=False)
                 scores *= in_each_row(scales, scores)
@@ -198,7 +238,11 @@ def token_maxima(search: Search, offsets_hold: jax.Array, *, with_winners: bool,
             return walk.add_tile(start + number * columns, scores, progress)
 
         def work() -> None:
+            starts_turns = is_whole and warpgroup == 0
+            pl.when(starts_turns)(lambda: give_turn(warpgroup))
             walk.finish(lax.fori_loop(0, row_tiles, add_tile, walk.start(first)))
+            # Pallas wants every arrival awaited.
+            pl.when(starts_turns)(lambda: plgpu.barrier_wait(scratch.turns.at[0]))
 
         def skip(step: jax.Array) -> None:
             ring.wait(step)
@@ -211,11 +255,13 @@ def token_maxima(search: Search, offsets_hold: jax.Array, *, with_winners: bool,
 
         specialise(consumers, produce, consume)
 
+    held = (consumers, tokens, pieces * depth) if is_resident else (stages * consumers, tokens, depth)
     scratch = _Scratch(
-        allocate_tiles(consumers * (1 if is_resident else stages), _TOKENS, depth, dtype),
-        plgpu.Barrier(num_arrivals=copies, num_barriers=consumers) if is_resident else None,
+        allocate_tiles(*held, dtype),
+        plgpu.Barrier(num_arrivals=copies * pieces, num_barriers=consumers) if is_resident else None,
         allocate_tiles(stages, columns, depth, dtype),
         Ring.of(stages, 1 if search.bits else copies, consumers),
+        plgpu.Barrier(num_barriers=consumers) if is_whole else None,
     )
     if search.bits:
         scratch = scratch._replace(
