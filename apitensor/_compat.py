@@ -108,9 +108,14 @@ def _primes(number: int) -> list[int]:
     return [] if factor is None else [factor, *_primes(number // factor)]
 
 
-def keep_when_unused(primitive: Primitive) -> None:
-    """Exempt a primitive of one operand from JAX's removal of dead code."""
-    partial_eval.dce_rules[primitive] = lambda *arguments: ([True], arguments[-1])  # JAX 0.12 added an argument.
+def register_dead_code_rule(primitive: Primitive, rule: Callable[[list[bool], Any], Any]) -> None:
+    """``rule(which results are used, equation)`` gives the equation to keep, or None. It keeps all its operands."""
+
+    def with_operands(used: list[bool], *rest: Any) -> Any:  # JAX 0.12 added an argument before the equation.
+        kept = rule(used, rest[-1])
+        return [kept is not None] * len(rest[-1].invars), kept
+
+    partial_eval.dce_rules[primitive] = with_operands
 
 
 def expand_under_checkify(primitive: Primitive, expansion: Callable[..., None]) -> None:

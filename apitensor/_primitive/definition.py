@@ -7,6 +7,7 @@ way, so any nest of ``vmap`` is one launch, and an unmapped operand is never cop
 
 import dataclasses
 import functools
+import itertools
 import logging
 import math
 import warnings
@@ -61,6 +62,7 @@ class Rules:
     resized: Callable[..., dict[str, Any]] | None = None  # (a shard's size by label, *operand shapes) -> new parameters
     spread: Callable[..., Any] | None = None  # Like `xla`; on automatic mesh axes it stands in for both paths.
     multiple_results: bool = False
+    drops_results: bool = False  # The parameter `wanted` has a flag for each result. JAX clears those of unused ones.
     counts_members: bool = False  # xla, kernel, unsupported and slower also get `members`, the product of the vmaps
     has_loops: bool = False  # in `xla`, for which the compiler would gather operands in spite of `axes`
     reads_parents: int = 0  # The kernel also gets `cuts`: a `Cut` for each of so many leading operands.
@@ -83,6 +85,8 @@ def define_primitive(name: str, rules: Rules) -> Callable[..., Any]:
     ad.primitive_jvps[primitive] = functools.partial(_jvp, rules)
     if rules.transpose is not None:
         ad.primitive_transposes[primitive] = functools.partial(_transpose, rules.transpose)
+    if rules.drops_results:
+        _compat.register_dead_code_rule(primitive, _without_unused_results)
 
     def bind(*operands: jax.Array, **params: Any) -> Any:
         # Read here: lowering happens after a `with` inside a jitted function has ended.
@@ -227,6 +231,12 @@ def _transpose(
 
     with use_implementation(implementation):
         return transposed(jax.tree.map(ad.instantiate_zeros, cotangent, is_leaf=_is_zero), known, mapped)
+
+
+def _without_unused_results(used: Sequence[bool], equation: Any) -> Any:
+    flags = iter(used)
+    params = equation.params | {"wanted": tuple(was and next(flags) for was in equation.params["wanted"])}
+    return equation.replace(params=params, outvars=[*itertools.compress(equation.outvars, used)]) if any(used) else None
 
 
 def _is_zero(x: Any) -> bool:

@@ -27,5 +27,5 @@ _report_p.def_impl(lambda holds, message: [])
 _report_p.def_abstract_eval(lambda holds, message: [])
 mlir.register_lowering(_report_p, lambda context, holds, message: [])
 batching.primitive_batchers[_report_p] = _batch
-_compat.keep_when_unused(_report_p)  # or grad would drop it; XLA still does
+_compat.register_dead_code_rule(_report_p, lambda _, equation: equation)  # or grad would drop it; XLA still does
 _compat.expand_under_checkify(_report_p, lambda holds, message: checkify.debug_check(holds, message))

@@ -7,6 +7,7 @@ other two, so derivatives of every order run on the same three kernels.
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import jax
@@ -86,26 +87,35 @@ class TrilinearForm:
     def define_tangent(self, name: str, role: str, *, gradients_kernel: Callable[..., Any]) -> Callable[..., Any]:
         """`bilinear_tangent` for the primitive that gives ``role``, with a transpose that is one launch.
 
-        ``gradients_kernel(cotangent, a, b, *rest)`` gives the cotangents of that primitive's operands a and b. Where
-        both move, two more primitives stand for the tangent and for that kernel. Their own derivatives take them apart.
+        ``gradients_kernel(cotangent, a, b, *rest)`` gives the cotangents of that primitive's operands a and b. Each
+        needs the other operand, and is left out if that is None. Where both move, two more primitives stand for the
+        tangent and for that kernel. Their own derivatives take them apart.
         """
         roles, bind, rules = self._derivatives[role]
 
         def tangent(path: Any, a: jax.Array, b: jax.Array, da: Any, db: Any, *rest: Any, **params: Any) -> jax.Array:
             return bilinear_tangent(functools.partial(path, **params), (a, b, *rest), (da, db))
 
-        def gradients(path: Any, g: jax.Array, a: jax.Array, b: jax.Array, *rest: Any, **params: Any) -> list[Any]:
+        def gradients(path: Any, g: Any, a: Any, b: Any, *rest: Any, wanted: Any, **params: Any) -> list[Any]:
             arrays = dict(zip(role + roles, (g, a, b), strict=True))
             return [
                 path(derivative)(*map(arrays.get, derivative.roles), *rest, result=Shape(x.shape, x.dtype), **params)
-                for derivative, x in zip((self._derivatives[x] for x in roles), (a, b), strict=True)
+                for derivative, x in compress(zip((self._derivatives[x] for x in roles), (a, b), strict=True), wanted)
             ]
+
+        def in_one_launch(g: Any, a: Any, b: Any, *rest: Any, wanted: Any, **params: Any) -> list[Any]:
+            return gradients_kernel(g, a if wanted[1] else None, b if wanted[0] else None, *rest, **params)
 
         def transpose(cotangent: jax.Array, operands: Sequence[Any], *, result: Shape, **params: Any) -> list[Any]:
             a, b, da, db, *rest = operands
             if not (isinstance(da, Shape) and isinstance(db, Shape)):
                 return _transpose_through(tangent_apart, cotangent, operands, result=result, **params)
-            return [None, None, *both_gradients(cotangent, a, b, *rest, **params), *[None] * len(rest)]
+            return [
+                None,
+                None,
+                *both_gradients(cotangent, a, b, *rest, wanted=(True, True), **params),
+                *[None] * len(rest),
+            ]
 
         tangent_apart = functools.partial(tangent, bind)
         gradients_apart = functools.partial(gradients, lambda derivative: derivative.bind)
@@ -123,12 +133,13 @@ class TrilinearForm:
             f"{name}_gradients",
             dataclasses.replace(
                 rules,
-                shape=lambda g, a, b, *rest, **params: [a, b],
+                shape=lambda g, a, b, *rest, wanted, **params: [*compress((a, b), wanted)],
                 xla=functools.partial(gradients, lambda derivative: derivative.rules.xla),
-                kernel=gradients_kernel,
+                kernel=in_one_launch,
                 jvp=functools.partial(jvp_through, gradients_apart),
                 transpose=functools.partial(_transpose_through, gradients_apart),
                 multiple_results=True,
+                drops_results=True,
             ),
         )
 

@@ -34,6 +34,17 @@ def test_a_gpu_gets_one_kernel_forward_and_three_backward(dtype, rows, width):
     assert kernels == MATCH_KERNELS
 
 
+def test_a_gradient_that_the_program_drops_is_not_computed():
+    def results_of_the_kernel(function):
+        lines = lower_for_cuda(function, *operands("bfloat16")).splitlines()
+        (call,) = (line for line in lines if "apitensor_match_gradients" in line and "custom_call" in line)
+        return call.rpartition("->")[2]
+
+    of_y = "x900x100x"
+    assert of_y in results_of_the_kernel(loss_and_gradient)
+    assert of_y not in results_of_the_kernel(lambda *a: loss_and_gradient(*a)[1][:2])
+
+
 def test_vmap_adds_no_launch_and_no_loop():
     text = lower_for_cuda(jax.vmap(jax.vmap(loss_and_gradient)), *operands("bfloat16", members=(2, 70_000)))
     assert main_kernels(text) == MATCH_KERNELS

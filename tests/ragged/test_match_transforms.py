@@ -129,3 +129,20 @@ def test_one_long_sequence_among_short_ones_needs_no_padded_memory():
     offsets = jax.ShapeDtypeStruct((pairs + 2,), "int32")
     slope = jax.grad(lambda *a: (match(*a, size=size).values ** 2).sum(), (0, 1, 2))
     assert jax.jit(slope).lower(*shapes, offsets, offsets).compile().memory_analysis().temp_size_in_bytes < 4 * 4 * size
+
+
+@pytest.mark.parametrize("kept", [1, 2])
+def test_a_gradient_is_right_where_the_program_drops_the_others(path, kept):
+    *operands, x_offsets, y_offsets = BATCH.on_device("float32")
+    slopes = jax.grad(lambda *a: values(*a, x_offsets, y_offsets).sum(), (0, 1, 2))
+    assert_close(jax.jit(lambda *a: slopes(*a)[kept])(*operands), gradients(BATCH, np.ones(SIZE))[kept], 1e-5)
+
+
+def test_a_gradient_whose_fellows_were_dropped_can_be_differentiated():
+    x, w, y, *offsets = BATCH.on_device("float32")
+    slopes = jax.grad(lambda *a: values(*a, *offsets).sum(), (0, 1, 2))
+    of_w = jax.grad(jax.checkpoint(lambda w: jnp.square(slopes(x, w, y)[2]).sum()))
+    # That sum is quadratic in w, so a central difference is exact.
+    direction = np.random.default_rng(0).normal(size=w.shape)
+    ends = [np.square(gradients(BATCH._replace(w=BATCH.w + s * direction), np.ones(SIZE))[2]).sum() for s in (1, -1)]
+    assert_close(np.vdot(jax.jit(of_w)(w), direction), (ends[0] - ends[1]) / 2, 1e-4)
