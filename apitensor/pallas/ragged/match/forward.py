@@ -40,7 +40,7 @@ from apitensor.pallas.ragged.projecting import Channel, launch_projecting
 
 # Tuned on an H200, on the benchmark's workloads. The keys are the bytes of an element.
 _PROJECTED = {2: Tiling(64, 64, stages=3, blocks_per_sm=3, waves=3), 4: Tiling(64, 64, stages=3, waves=4)}
-_PROJECTING = {2: Tiling(64, 64, stages=4, waves=2), 4: Tiling(64, 64)}
+_PROJECTING = {2: Tiling(64, 64, stages=4, waves=2), 4: Tiling(64, 64, waves=3)}
 _SPAN = 512
 
 
