@@ -98,10 +98,12 @@ class TrilinearForm:
 
         def gradients(path: Any, g: Any, a: Any, b: Any, *rest: Any, wanted: Any, **params: Any) -> list[Any]:
             arrays = dict(zip(role + roles, (g, a, b), strict=True))
-            return [
-                path(derivative)(*map(arrays.get, derivative.roles), *rest, result=Shape(x.shape, x.dtype), **params)
-                for derivative, x in compress(zip((self._derivatives[x] for x in roles), (a, b), strict=True), wanted)
-            ]
+
+            def gradient(of: str) -> jax.Array:
+                derivative, result = self._derivatives[of], Shape(arrays[of].shape, arrays[of].dtype)
+                return path(derivative)(*map(arrays.get, derivative.roles), *rest, result=result, **params)
+
+            return [gradient(of) for of in compress(roles, wanted)]
 
         def in_one_launch(g: Any, a: Any, b: Any, *rest: Any, wanted: Any, **params: Any) -> list[Any]:
             return gradients_kernel(g, a if wanted[1] else None, b if wanted[0] else None, *rest, **params)
@@ -110,12 +112,8 @@ class TrilinearForm:
             a, b, da, db, *rest = operands
             if not (isinstance(da, Shape) and isinstance(db, Shape)):
                 return _transpose_through(tangent_apart, cotangent, operands, result=result, **params)
-            return [
-                None,
-                None,
-                *both_gradients(cotangent, a, b, *rest, wanted=(True, True), **params),
-                *[None] * len(rest),
-            ]
+            cotangents = both_gradients(cotangent, a, b, *rest, wanted=(True, True), **params)
+            return [None, None, *cotangents, *[None] * len(rest)]
 
         tangent_apart = functools.partial(tangent, bind)
         gradients_apart = functools.partial(gradients, lambda derivative: derivative.bind)

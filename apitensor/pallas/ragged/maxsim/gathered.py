@@ -83,9 +83,14 @@ class _Slice(NamedTuple):
         return where(self.first + WARP_ROWS > self.last, 1, 0)
 
 
+def rounds_tokens(search: Search, precision: Any) -> bool:
+    """Whether the tokens are rounded to meet codes in int8."""
+    return bool(search.bits) and set(precision or ()) <= {lax.Precision.DEFAULT}
+
+
 def _choose_matmul(search: Search, precision: Any) -> GatheredMatmul:
     source = Shape(search.documents.shape, search.documents.dtype)
-    if search.bits and set(precision or ()) <= {lax.Precision.DEFAULT}:
+    if rounds_tokens(search, precision):
         return (SignMatmul if search.bits == 1 else ByteMatmul)(source, search.bits, BYTE_PAIRS)
     return GatheredMatmul(source, search.bits, search.queries.dtype)
 

@@ -35,6 +35,7 @@ from apitensor.pallas.gpu.ptx.plain_tiles import decode_bytes, new_product
 from apitensor.pallas.gpu.ptx.ref_buffers import global_buffer, shared_buffer
 from apitensor.pallas.gpu.ptx.registers import thread_index
 from apitensor.pallas.gpu.ptx.tiles import SWIZZLE_BYTES
+from apitensor.pallas.ragged.maxsim.gathered import rounds_tokens
 from apitensor.pallas.ragged.maxsim.large.limits import is_large
 from apitensor.pallas.ragged.maxsim.walk import Progress, Walk
 from apitensor.pallas.ragged.offsets import BAD, GOOD
@@ -269,7 +270,7 @@ def token_maxima(search: Search, offsets_hold: jax.Array, *, with_winners: bool,
             codes_are_full=plgpu.Barrier(num_barriers=_CODE_STAGES),
             scales=plgpu.SMEM((stages, THREADS), jnp.float32),
         )
-    if search.bits and set(precision or ()) <= {lax.Precision.DEFAULT}:
+    if rounds_tokens(search, precision):
         # `gathered` rounds the tokens, so one that is not finite scores NaN. That must not depend on a search's size.
         search = search.replace(queries=jnp.where(jnp.isfinite(search.queries), search.queries, jnp.nan))
     best = [Shape((search.document_count, capacity), x) for x in [jnp.float32, jnp.int32][: 1 + with_winners]]
